@@ -1,0 +1,234 @@
+//! The rows that a solver sees. It names values by the nodes of a graph, sends a [`Pass`], and
+//! gets the merged result; where the rows are and how they are split is this module's business.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use arrow::array::{Array, ArrayRef, BooleanArray, new_empty_array};
+use arrow::compute::concat;
+use rayon::prelude::*;
+
+use crate::column::Batch;
+use crate::passes::{Features, Partial, Pass, merge_in_order};
+use crate::program::{Graph, NodeId, NodeMap, Op, Program, Runtime};
+use crate::{Device, Error, Result};
+
+/// Some consecutive rows, and what a solver remembers about each.
+pub struct Shard {
+    pub(crate) batch: Batch,
+    pub(crate) workspace: Option<Box<dyn Any + Send + Sync>>,
+}
+
+pub struct Dataset {
+    pub graph: Graph,
+    runtime: Runtime,
+    shards: Vec<Shard>,
+    /// The column of every shard that holds a node's values.
+    resident: NodeMap<usize>,
+    width: usize,
+    cancelled: Arc<AtomicBool>,
+}
+
+impl Dataset {
+    /// The batches' columns are the values of `columns`. Once `cancelled` is set, passes fail.
+    pub fn new(
+        graph: Graph,
+        columns: &[NodeId],
+        batches: Vec<Batch>,
+        runtime: Runtime,
+        cancelled: Arc<AtomicBool>,
+    ) -> Dataset {
+        let mut dataset = Dataset {
+            graph,
+            runtime,
+            shards: Vec::new(),
+            resident: columns.iter().copied().zip(0..).collect(),
+            width: columns.len(),
+            cancelled,
+        };
+        dataset.set_batches(batches);
+        dataset
+    }
+
+    fn set_batches(&mut self, batches: Vec<Batch>) {
+        let shard = |batch| Shard { batch, workspace: None };
+        let batches = batches.into_iter().filter(|batch| batch.rows > 0);
+        self.shards = batches.map(shard).collect();
+    }
+
+    pub fn rows(&self) -> usize {
+        self.shards.iter().map(|shard| shard.batch.rows).sum()
+    }
+
+    fn program(&self, nodes: &[NodeId]) -> Program {
+        self.graph.extract(nodes, |id| self.resident.get(&id).copied())
+    }
+
+    /// Does `work` on every shard: together on the CPU, in turn on the GPU.
+    fn each_shard<T: Send>(&mut self, work: impl Fn(&Runtime, &mut Shard) -> Result<T> + Sync) -> Result<Vec<T>> {
+        let work = |shard: &mut Shard| match self.cancelled.load(Relaxed) {
+            true => Err(Error::Cancelled),
+            false => work(&self.runtime, shard),
+        };
+        match self.runtime.device {
+            Device::Cpu => self.shards.par_iter_mut().map(work).collect(),
+            Device::Gpu(_) => self.shards.iter_mut().map(work).collect(),
+        }
+    }
+
+    /// Runs a pass over all rows, of which there must be some.
+    pub fn run<P: Pass>(&mut self, pass: &P) -> Result<P::Partial> {
+        if self.cancelled.load(Relaxed) {
+            return Err(Error::Cancelled);
+        }
+        let functions = &*self.runtime.functions;
+        match &self.runtime.device {
+            Device::Cpu => merge_in_order(&mut self.shards, &|shard| pass.on_cpu(functions, shard)),
+            Device::Gpu(gpu) => (self.shards.iter_mut())
+                .map(|shard| pass.on_gpu(gpu, functions, shard))
+                .reduce(|sum, part| Ok(sum?.merge(part?)))
+                .unwrap_or_else(|| Err(Error::Internal("a pass over no rows".into()))),
+        }
+    }
+
+    /// What a pass needs to read `nodes`. `weight` must be Float64, without NULLs.
+    pub fn features(&mut self, nodes: &[NodeId], weight: Option<NodeId>) -> Result<Features> {
+        if self.runtime.device.is_gpu() {
+            // Every pass would have to make columns of these anyway.
+            self.keep_nearest(nodes, |graph, id| graph.is_on_host(id) || matches!(graph[id].op, Op::Output(_)))?;
+        }
+        let weight = weight.map(|weight| self.column(weight)).transpose()?;
+        Ok(Features { program: self.program(nodes), weight })
+    }
+
+    /// Prepares for many passes over `nodes`: keeps whatever costs more to compute than to read.
+    pub fn settle(&mut self, nodes: &[NodeId]) -> Result<()> {
+        self.keep_nearest(nodes, |graph, id| {
+            let cheap = matches!(graph[id].op, Op::Scale(_) | Op::Cast(_) | Op::Indicator(_));
+            !cheap || graph.is_on_host(id)
+        })
+    }
+
+    fn keep_nearest(&mut self, nodes: &[NodeId], wanted: fn(&Graph, NodeId) -> bool) -> Result<()> {
+        let stop = |id| self.resident.contains_key(&id) || wanted(&self.graph, id);
+        let mut nearest = self.graph.reachable(nodes, stop);
+        nearest.retain(|&id| stop(id));
+        self.keep(&nearest)
+    }
+
+    /// Computes `nodes` once and keeps them as columns.
+    pub fn keep(&mut self, nodes: &[NodeId]) -> Result<()> {
+        let absent = |id: &NodeId| !self.resident.contains_key(id);
+        let absent: Vec<NodeId> = nodes.iter().copied().filter(absent).collect();
+        if absent.is_empty() {
+            return Ok(());
+        }
+        let program = self.program(&absent);
+        self.each_shard(|runtime, shard| {
+            let computed = program.run(runtime, &shard.batch)?;
+            shard.batch.columns.extend(computed.columns);
+            Ok(())
+        })?;
+        self.resident.extend(absent.iter().copied().zip(self.width..));
+        self.width += absent.len();
+        Ok(())
+    }
+
+    /// Keeps a node, and returns the column by which a pass reads it.
+    pub fn column(&mut self, node: NodeId) -> Result<usize> {
+        self.keep(&[node])?;
+        Ok(self.resident[&node])
+    }
+
+    /// Frees a kept node. Other columns move, so passes made before this must be made again.
+    pub fn release(&mut self, node: NodeId) {
+        let Some(freed) = self.resident.remove(&node) else {
+            return;
+        };
+        self.width -= 1;
+        let moved = self.resident.values_mut().filter(|column| **column == self.width);
+        moved.for_each(|column| *column = freed);
+        for shard in &mut self.shards {
+            shard.batch.columns.swap_remove(freed);
+        }
+    }
+
+    pub fn clear_workspaces(&mut self) {
+        self.shards.iter_mut().for_each(|shard| shard.workspace = None);
+    }
+
+    /// Whether a column that `nodes` read has NULLs, as far as is known without a pass.
+    pub fn may_read_nulls(&self, nodes: &[NodeId]) -> bool {
+        let columns = self.program(nodes).columns_read();
+        let has_nulls = |shard: &Shard| columns.iter().any(|&c| shard.batch.columns[c].may_have_nulls());
+        self.shards.iter().any(has_nulls)
+    }
+
+    /// Keeps only the rows where `condition` is true.
+    pub fn filter(&mut self, condition: NodeId) -> Result<()> {
+        let program = self.program(&[condition]);
+        let batches = self.each_shard(|runtime, shard| {
+            let mask = program.run(runtime, &shard.batch)?;
+            let kept = shard.batch.filter(&runtime.device, &mask.columns[0])?;
+            // Freed at once, so that only one shard ever exists twice.
+            shard.batch.columns.clear();
+            Ok(kept)
+        })?;
+        self.set_batches(batches);
+        Ok(())
+    }
+
+    /// Keeps only the rows whose positions are in `range`.
+    pub fn slice(&mut self, range: std::ops::Range<usize>) -> Result<()> {
+        let (mut batches, mut first) = (Vec::new(), 0);
+        for Shard { batch, .. } in std::mem::take(&mut self.shards) {
+            let kept = (first..first + batch.rows).map(|row| range.contains(&row));
+            let mask: ArrayRef = Arc::new(BooleanArray::from(kept.collect::<Vec<_>>()));
+            let mut mask = Batch::of_arrays(batch.rows, [mask]);
+            if let Device::Gpu(gpu) = &self.runtime.device {
+                mask = mask.upload(gpu)?;
+            }
+            batches.push(batch.filter(&self.runtime.device, &mask.columns[0])?);
+            first += batch.rows;
+        }
+        self.set_batches(batches);
+        Ok(())
+    }
+
+    /// The values of `nodes` in a few rows, given in ascending order, on the host.
+    pub fn fetch(&self, nodes: &[NodeId], mut rows: &[usize]) -> Result<Vec<ArrayRef>> {
+        let program = self.program(nodes);
+        let read = program.columns_read();
+        let narrowed = program.narrowed(&read);
+        let (mut parts, mut first) = (Vec::new(), 0);
+        for Shard { batch, .. } in &self.shards {
+            let (here, later) = rows.split_at(rows.partition_point(|&row| row < first + batch.rows));
+            if !here.is_empty() {
+                let indices = here.iter().map(|&row| (row - first) as u32).collect();
+                let taken = batch.project(&read).take(&self.runtime.device, indices)?;
+                parts.push(narrowed.run(&self.runtime, &taken)?.fetch(&self.runtime.device)?);
+            }
+            (rows, first) = (later, first + batch.rows);
+        }
+        join(&program, &parts)
+    }
+
+    /// The values of `nodes` in all rows, on the host.
+    pub fn collect(&mut self, nodes: &[NodeId]) -> Result<Vec<ArrayRef>> {
+        let program = self.program(nodes);
+        let parts = self.each_shard(|runtime, shard| program.run(runtime, &shard.batch)?.fetch(&runtime.device))?;
+        join(&program, &parts)
+    }
+}
+
+fn join(program: &Program, parts: &[Vec<ArrayRef>]) -> Result<Vec<ArrayRef>> {
+    let whole = |output: usize| {
+        let pieces: Vec<&dyn Array> = parts.iter().map(|part| part[output].as_ref()).collect();
+        match pieces.is_empty() {
+            true => Ok(new_empty_array(program.output_type(output))),
+            false => Ok(concat(&pieces)?),
+        }
+    };
+    (0..program.outputs.len()).map(whole).collect()
+}

@@ -1,0 +1,42 @@
+use std::path::{Path, PathBuf};
+
+use arrow::error::ArrowError;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("no GPU can be used: {0}")]
+    NoGpu(String),
+    #[error("the GPU failed in {call}: {status}")]
+    Driver { call: &'static str, status: String },
+    #[error("kernel {kernel} did not compile: {log}")]
+    Compile { kernel: &'static str, log: String },
+    #[error(
+        "out of device memory: {wanted} more bytes are needed, with {used} in use and a limit of \
+         {limit}; raise warpframe.device_memory_limit or SET warpframe.device = 'cpu'"
+    )]
+    OutOfMemory { wanted: usize, used: usize, limit: usize },
+    #[error("cannot read {}: {cause}", path.display())]
+    File { path: PathBuf, cause: String },
+    #[error("column \"{0}\" contains infinity")]
+    Infinity(String),
+    /// The rows break a rule; the text says which.
+    #[error("{0}")]
+    Data(String),
+    #[error("the statement was cancelled")]
+    Cancelled,
+    #[error("internal error: {0}")]
+    Internal(String),
+    #[error(transparent)]
+    Arrow(#[from] ArrowError),
+    /// A function called by name failed.
+    #[error(transparent)]
+    Function(Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path, cause: impl ToString) -> Self {
+        Error::File { path: path.to_owned(), cause: cause.to_string() }
+    }
+}

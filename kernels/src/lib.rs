@@ -1,0 +1,35 @@
+//! Everything in Warpframe that touches rows: devices, columns, row programs, the Parquet scan
+//! and the data passes, each with a CUDA kernel and a CPU twin.
+
+pub mod column;
+pub mod dataset;
+mod error;
+pub mod gpu;
+pub mod parquet;
+pub mod passes;
+pub mod program;
+mod simd;
+
+pub use error::{Error, Result};
+
+use gpu::Gpu;
+
+/// Where a batch lives and where work on it runs.
+#[derive(Clone, Debug)]
+pub enum Device {
+    Cpu,
+    Gpu(Gpu),
+}
+
+impl Device {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Device::Cpu => "cpu",
+            Device::Gpu(_) => "gpu",
+        }
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        matches!(self, Device::Gpu(_))
+    }
+}

@@ -1,0 +1,113 @@
+//! Reads local Parquet files into batches, in parallel over row groups and columns.
+
+mod codec;
+mod device;
+mod file;
+mod header;
+mod host;
+mod pages;
+mod parcel;
+mod runs;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use rayon::prelude::*;
+
+pub use file::ParquetFile;
+
+use crate::column::{Batch, MOST_BATCH_ROWS};
+use crate::{Device, Result};
+
+/// Small row groups are joined on the CPU until a batch has this many rows.
+const LEAST_HOST_ROWS: usize = 1 << 16;
+/// Keeps the offsets of a host array of strings or lists within 32 bits, with room for skew.
+const MOST_HOST_VALUES: usize = 1 << 29;
+
+/// Some consecutive rows of one row group.
+#[derive(Clone, Debug)]
+struct Piece {
+    file: Arc<ParquetFile>,
+    row_group: usize,
+    rows: Range<usize>,
+    /// The most list elements or string bytes that one column has in these rows.
+    host_values: usize,
+}
+
+/// Which columns of which row groups to read.
+#[derive(Clone, Debug)]
+pub struct Scan {
+    /// Columns are found by name. One that a file lacks is NULL, and one of another type is cast.
+    pub schema: SchemaRef,
+    pub row_groups: Vec<(Arc<ParquetFile>, usize)>,
+}
+
+impl Scan {
+    pub fn rows(&self) -> usize {
+        let rows = |(file, row_group): &(Arc<ParquetFile>, usize)| file.rows(*row_group);
+        self.row_groups.iter().map(rows).fold(0, usize::saturating_add)
+    }
+
+    /// The batches in file order. Each step reads about `step_rows` rows, or one row group if that
+    /// is more, and blocks while it does.
+    pub fn steps(&self, device: Device, step_rows: usize) -> impl ExactSizeIterator<Item = Result<Vec<Batch>>> + use<> {
+        let batch_rows = if device.is_gpu() { step_rows } else { LEAST_HOST_ROWS };
+        let (mut steps, mut rows) = (Vec::<Vec<Vec<Piece>>>::new(), 0);
+        for unit in self.units(batch_rows) {
+            rows += unit_rows(&unit);
+            match steps.last_mut() {
+                Some(step) if rows <= step_rows && !device.is_gpu() => step.push(unit),
+                _ => {
+                    rows = unit_rows(&unit);
+                    steps.push(vec![unit]);
+                }
+            }
+        }
+        let (schema, all) = (self.schema.clone(), Vec::from_iter(0..self.schema.fields().len()));
+        steps.into_iter().map(move |step| match &device {
+            Device::Gpu(gpu) => step.iter().map(|unit| device::read(gpu, &schema, unit)).collect(),
+            Device::Cpu => (step.par_iter())
+                .map(|unit| Ok(Batch::of_arrays(unit_rows(unit), host::read(&schema, &all, unit)?)))
+                .collect(),
+        })
+    }
+
+    /// The pieces of each batch. A piece is joined to those before it only if all fit in `rows`.
+    fn units(&self, rows: usize) -> Vec<Vec<Piece>> {
+        let mut units: Vec<Vec<Piece>> = Vec::new();
+        let (mut unit_rows, mut unit_values) = (0, 0);
+        for piece in self.pieces() {
+            unit_rows += piece.rows.len();
+            unit_values += piece.host_values;
+            let fits = unit_rows <= rows.min(MOST_BATCH_ROWS) && unit_values <= MOST_HOST_VALUES;
+            match units.last_mut() {
+                Some(unit) if fits => unit.push(piece),
+                _ => {
+                    (unit_rows, unit_values) = (piece.rows.len(), piece.host_values);
+                    units.push(vec![piece]);
+                }
+            }
+        }
+        units
+    }
+
+    /// Whole row groups, but for those too large for one array.
+    fn pieces(&self) -> impl Iterator<Item = Piece> {
+        self.row_groups.iter().flat_map(|(file, row_group)| {
+            let (rows, values) = (file.rows(*row_group), file.host_values(*row_group, &self.schema));
+            let parts = values.div_ceil(MOST_HOST_VALUES).max(rows.div_ceil(MOST_BATCH_ROWS)).max(1);
+            let size = rows.div_ceil(parts).max(1);
+            (0..rows).step_by(size).map(move |first| Piece {
+                file: file.clone(),
+                row_group: *row_group,
+                rows: first..rows.min(first + size),
+                host_values: values / parts,
+            })
+        })
+    }
+}
+
+fn unit_rows(unit: &[Piece]) -> usize {
+    unit.iter().map(|piece| piece.rows.len()).sum()
+}

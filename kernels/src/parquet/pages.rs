@@ -1,0 +1,117 @@
+//! Steps through the pages of a column chunk, and puts each one's plain bytes where it is told.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use parquet::basic::Compression;
+use parquet::file::metadata::ColumnChunkMetaData;
+
+use super::codec::Decompressor;
+use super::header::{PageHeader, PageKind};
+
+/// Most headers fit in this, and so do the pages of very small chunks.
+const WINDOW_BYTES: usize = 2048;
+
+pub(super) fn damaged(what: &str) -> io::Error {
+    io::Error::other(what)
+}
+
+/// Memory that one thread uses again for each page.
+#[derive(Default)]
+pub(super) struct Scratch {
+    window: Vec<u8>,
+    stored: Vec<u8>,
+    decompressor: Decompressor,
+}
+
+pub(super) struct Pages<'a> {
+    file: &'a File,
+    codec: Compression,
+    scratch: &'a mut Scratch,
+    window_start: u64,
+    /// Where the current page's body starts, and where the next header and the chunk's end are.
+    body: u64,
+    next: u64,
+    end: u64,
+    most_plain_bytes: usize,
+}
+
+impl<'a> Pages<'a> {
+    pub fn new(file: &'a File, chunk: &ColumnChunkMetaData, scratch: &'a mut Scratch) -> Self {
+        let (start, bytes) = chunk.byte_range();
+        scratch.window.clear();
+        Pages {
+            file,
+            codec: chunk.compression(),
+            scratch,
+            window_start: start,
+            body: start,
+            next: start,
+            end: start + bytes,
+            most_plain_bytes: chunk.uncompressed_size().max(0) as usize,
+        }
+    }
+
+    fn in_window(&self, position: u64) -> &[u8] {
+        let offset = (position - self.window_start) as usize;
+        self.scratch.window.get(offset..).unwrap_or_default()
+    }
+
+    pub fn next_header(&mut self) -> io::Result<PageHeader> {
+        let left = (self.end - self.next) as usize;
+        let header = loop {
+            let seen = self.in_window(self.next);
+            match PageHeader::parse(seen) {
+                Some(header) => break header,
+                None if left == 0 => return Err(damaged("it has fewer rows than the footer says")),
+                None if seen.len() >= left => return Err(damaged("a page header is damaged")),
+                None => {
+                    let size = (seen.len() * 8).max(WINDOW_BYTES).min(left);
+                    self.scratch.window.resize(size, 0);
+                    self.window_start = self.next;
+                    self.file.read_exact_at(&mut self.scratch.window, self.next)?;
+                }
+            }
+        };
+        if header.header_bytes + header.stored_bytes > left || header.plain_bytes > self.most_plain_bytes {
+            return Err(damaged("a page is larger than its column"));
+        }
+        self.body = self.next + header.header_bytes as u64;
+        self.next = self.body + header.stored_bytes as u64;
+        Ok(header)
+    }
+
+    fn read(&self, to: &mut [u8]) -> io::Result<()> {
+        match self.in_window(self.body).get(..to.len()) {
+            Some(bytes) => to.copy_from_slice(bytes),
+            None => self.file.read_exact_at(to, self.body)?,
+        }
+        Ok(())
+    }
+
+    /// Fills `to`, of the header's `plain_bytes`. A page that is stored plain is read straight in.
+    pub fn read_page(&mut self, header: &PageHeader, to: &mut [u8]) -> io::Result<()> {
+        let (levels, compressed) = match header.kind {
+            PageKind::DataV2 { repetition_bytes, definition_bytes, compressed } => {
+                (repetition_bytes + definition_bytes, compressed)
+            }
+            _ => (0, true),
+        };
+        let plain = !compressed || self.codec == Compression::UNCOMPRESSED;
+        if levels > header.stored_bytes.min(to.len()) || (plain && header.stored_bytes != to.len()) {
+            return Err(damaged("a page's sizes disagree"));
+        }
+        if plain {
+            return self.read(to);
+        }
+        let mut buffer = std::mem::take(&mut self.scratch.stored);
+        buffer.resize(buffer.len().max(header.stored_bytes), 0);
+        let stored = &mut buffer[..header.stored_bytes];
+        self.read(stored)?;
+        to[..levels].copy_from_slice(&stored[..levels]);
+        (self.scratch.decompressor).decompress(self.codec, &stored[levels..], &mut to[levels..])?;
+        self.scratch.stored = buffer;
+        Ok(())
+    }
+}

@@ -1,0 +1,211 @@
+// A k-means step that reads half the bytes of its input and gives the full-precision answer.
+//
+// The tensor cores score every centre against a half-precision copy of each row. What the copies lost
+// bounds the error of a score, so most rows have one centre that is certainly nearest. The others
+// measure their few candidates exactly. Only rows that change cluster touch the sums, which are
+// integers, so atomics can add them in any order.
+#include "fragment.cuh"
+#include "generated.cuh"
+
+constexpr int THREADS = 128;
+// Centres are dealt into this many lots, and a row tracks the best two scores of each. The best is a
+// candidate; only if the second is close too must the whole lot be measured.
+constexpr int LOTS = FRAGMENT;
+constexpr int LOT_STRIDE = LOTS + 4;
+constexpr f32 NEVER = 1e37f;
+// A second integer takes what the first one's unit is too coarse for.
+constexpr f64 FINE_UNITS = 1 << 30;
+
+// The greatest length of a centre and of its rounding error, then the tables of coarse and fine sums.
+struct Sums {
+  Size largest;
+  u64 cells[1];
+};
+
+INLINE int fragments_for(i64 count) { return (count + FRAGMENT - 1) / FRAGMENT; }
+// A lane's four lots are the centres that the tensor cores give it.
+INLINE int centre_of(int tile, int lot) { return tile * FRAGMENT + lot / 4 * 2 + lot % 2 + (lot & 2) * 4; }
+
+// One warp for each 16 centres. They are negated, so that a score is |c|²/2 - x·c.
+extern "C" __global__ void pack_centres(const Real* centres, i64 count, i64 width, uint4* fragments, f32* half_norms,
+                                        Sums* sums, f64 scale) {
+  int depth = fragments_for(width);
+  auto scaled = [&](i64 centre, i64 feature) INLINED {
+    return centre < count && feature < width ? centres[centre * width + feature] * Real(scale) : 0;
+  };
+  Size size[2] = {};
+  f64 norms[2] = {};
+  for (int part = 0; part < depth; part++) {
+    auto value = [&](int centre, int feature) INLINED {
+      Real x = scaled(blockIdx.x * FRAGMENT + centre, part * FRAGMENT + feature);
+      norms[0] += centre < 8 ? f64(x) * x : 0, norms[1] += centre < 8 ? 0 : f64(x) * x;
+      return -x;
+    };
+    fragments[(blockIdx.x * depth + part) * WARP + lane_id()] = pack_fragment(value, size);
+  }
+#pragma unroll
+  for (int k = 0; k < 2; k++) {
+    Size whole = size[k].whole();
+    f64 norm = norms[k] + __shfl_xor_sync(ALL_LANES, norms[k], 1);
+    norm += __shfl_xor_sync(ALL_LANES, norm, 2);
+    if (lane_id() % 4) continue;
+    int centre = lane_id() / 4, lot = centre / 2 * 4 + 2 * k + centre % 2;
+    half_norms[blockIdx.x * LOTS + lot] = centre_of(blockIdx.x, lot) < count ? f32(norm / 2) : NEVER;
+    // Floats that are not negative sort as their bits.
+    atomicMax(reinterpret_cast<u32*>(&sums->largest.kept), __float_as_uint(whole.kept + whole.lost));
+    atomicMax(reinterpret_cast<u32*>(&sums->largest.lost), __float_as_uint(whole.lost));
+  }
+}
+
+INLINE void multiply(f32 (&c)[4], uint4 a, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+// For each of a warp's 32 rows, the best two scores of each lot. A score's low bits hold its tile.
+struct alignas(16) Scores {
+  f32 best[WARP][LOT_STRIDE], second[WARP][LOT_STRIDE];
+};
+
+INLINE void screen(const uint4* __restrict__ rows, const uint4* __restrict__ centres, const float4* __restrict__ half_norms,
+                   int tiles, int depth, u32 tile_bits, Scores& scores) {
+  uint4 held[2][HELD ? HELD : 1];
+#pragma unroll
+  for (int part = 0; part < HELD; part++) held[0][part] = __ldcs(rows + part * WARP), held[1][part] = __ldcs(rows + (HELD + part) * WARP);
+  Quad<f32> best[4], second[4];
+#pragma unroll
+  for (int row = 0; row < 4; row++) best[row] = second[row] = {NEVER, NEVER, NEVER, NEVER};
+
+#pragma unroll 2
+  for (int tile = 0; tile < tiles; tile++) {
+    float4 n = half_norms[tile * 4 + lane_id() % 4];
+    f32 c[2][2][4] = {{{n.x, n.y, n.x, n.y}, {n.z, n.w, n.z, n.w}}, {{n.x, n.y, n.x, n.y}, {n.z, n.w, n.z, n.w}}};
+#pragma unroll(HELD ? HELD : 4)
+    for (int part = 0; part < (HELD ? HELD : depth); part++) {
+      uint4 b = centres[(tile * depth + part) * WARP];
+#pragma unroll
+      for (int m = 0; m < 2; m++) {
+        uint4 a = HELD ? held[m][HELD ? part : 0] : rows[(m * depth + part) * WARP];
+        multiply(c[m][0], a, b.x, b.z);
+        multiply(c[m][1], a, b.y, b.w);
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < 4; row++)
+#pragma unroll
+      for (int lot = 0; lot < 4; lot++) {
+        f32 score = __uint_as_float((__float_as_uint(c[row / 2][lot / 2][row % 2 * 2 + lot % 2]) & ~tile_bits) | tile);
+        second[row].at[lot] = fminf(second[row].at[lot], fmaxf(best[row].at[lot], score));
+        best[row].at[lot] = fminf(best[row].at[lot], score);
+      }
+  }
+#pragma unroll
+  for (int row = 0; row < 4; row++) {
+    reinterpret_cast<Quad<f32>*>(scores.best[8 * row + lane_id() / 4])[lane_id() % 4] = best[row];
+    reinterpret_cast<Quad<f32>*>(scores.second[8 * row + lane_id() / 4])[lane_id() % 4] = second[row];
+  }
+  __syncwarp();
+}
+
+INLINE Real squared_distance(const Real* __restrict__ point, const Real* __restrict__ centre, int width) {
+  Real sum = 0;
+#pragma unroll 2
+  for (int feature = lane_id(); feature < width; feature += WARP) {
+    Real gap = point[feature] - centre[feature];
+    sum = fma(gap, gap, sum);
+  }
+  return warp_sum(sum);
+}
+
+INLINE void move_value(u64* cells, i64 to, i64 from, i64 amount) {
+  if (amount == 0) return;
+  atomicAdd(cells + to, u64(amount));
+  if (from >= 0) atomicAdd(cells + from, u64(-amount));
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    step(const Real* __restrict__ centres, i64 count, i64 width, const uint4* centre_fragments, const float4* half_norms,
+         Sums* sums, const Real* __restrict__ points, const uint4* fragments, const Size* __restrict__ sizes, i32* clusters,
+         const f64* __restrict__ weights, i64 rows, const f64* __restrict__ units, i64 copies) {
+  __shared__ Scores all_scores[THREADS / WARP];
+  Scores& scores = all_scores[warp_id()];
+  i64 row = i64(blockIdx.x) * THREADS + threadIdx.x, first = row - lane_id();
+  int tiles = fragments_for(count), depth = HELD ? HELD : fragments_for(width);
+  u32 tile_bits = low_bits(32 - __clz(tiles - 1));
+  Size size = sizes[row], largest = sums->largest;
+  int old = clusters[row];
+  screen(fragments + first / FRAGMENT * depth * WARP + lane_id(), centre_fragments + lane_id(), half_norms, tiles, depth, tile_bits, scores);
+
+  // Either score may be off by what the copies lost, by the sums' rounding, and by the tile's bits.
+  f32 rounding = (4 * (depth + 4) + tile_bits + 1) * 0x1p-23f;
+  f32 error = size.lost * largest.kept + size.kept * largest.lost + rounding * largest.kept * (size.kept + largest.kept / 2);
+  Quad<f32> best[4], second[4];
+  f32 lowest = NEVER;
+#pragma unroll
+  for (int lot = 0; lot < LOTS; lot++) {
+    if (lot % 4 == 0) {
+      best[lot / 4] = reinterpret_cast<Quad<f32>*>(scores.best[lane_id()])[lot / 4];
+      second[lot / 4] = reinterpret_cast<Quad<f32>*>(scores.second[lane_id()])[lot / 4];
+    }
+    lowest = fminf(lowest, best[lot / 4].at[lot % 4]);
+  }
+  f32 limit = lowest + 2 * error + 1e-30f;
+  u32 near = 0, crowded = 0;
+#pragma unroll
+  for (int lot = 0; lot < LOTS; lot++) {
+    near |= (best[lot / 4].at[lot % 4] <= limit) << lot;
+    crowded |= (second[lot / 4].at[lot % 4] <= limit) << lot;
+  }
+  int cluster = centre_of(__float_as_uint(lowest) & tile_bits, __ffs(near) - 1);
+  bool unsure = row < rows && (crowded || __popc(near) > 1);
+  if (unsure || (row < rows && cluster != old))
+    for (int feature = 0; feature < width; feature += 64 / sizeof(Real)) prefetch(points + row * width + feature);
+
+  for (u32 left = __ballot_sync(ALL_LANES, unsure); left; left &= left - 1) {
+    int owner = __ffs(left) - 1, nearest = count;
+    u32 whole_lots = __shfl_sync(ALL_LANES, crowded, owner);
+    Real least = infinity<Real>();
+    for (u32 lots = __shfl_sync(ALL_LANES, near, owner); lots; lots &= lots - 1) {
+      int lot = __ffs(lots) - 1, best_tile = __float_as_uint(scores.best[owner][lot]) & tile_bits;
+      bool whole = whole_lots >> lot & 1;
+      int end = min(count, i64(whole ? tiles : best_tile + 1) * FRAGMENT);
+      for (int centre = centre_of(whole ? 0 : best_tile, lot); centre < end; centre += FRAGMENT) {
+        Real distance = squared_distance(points + (first + owner) * width, centres + centre * width, width);
+        if (distance < least || (distance == least && centre < nearest)) least = distance, nearest = centre;
+      }
+    }
+    if (lane_id() == owner) cluster = min(nearest, int(count) - 1);
+  }
+
+  u32 moved = __ballot_sync(ALL_LANES, row < rows && cluster != old);
+  if (!moved) return;
+  if (moved >> lane_id() & 1) clusters[row] = cluster;
+  i64 stride = width + 2, cells = count * stride + 1;
+  u64* coarse = sums->cells + blockIdx.x % u32(copies) * 2 * cells;
+  if (lane_id() == 0) atomicAdd(coarse + cells - 1, u64(__popc(moved)));
+  for (; moved; moved &= moved - 1) {
+    int owner = __ffs(moved) - 1;
+    i64 to = __shfl_sync(ALL_LANES, cluster, owner) * stride, from = __shfl_sync(ALL_LANES, old, owner) * stride;
+    f64 weight = weights ? weights[first + owner] : 1;
+    for (int at = lane_id(); at < stride; at += WARP) {
+      f64 value = units[at] * (at < width ? weight * points[(first + owner) * width + at] : at == width ? weight : 1);
+      f64 whole = rint(value);
+      move_value(coarse + at, to, from, i64(whole));
+      move_value(coarse + cells + at, to, from, __double2ll_rn((value - whole) * FINE_UNITS));
+    }
+  }
+}
+
+// Adds up the copies of the table, and turns its integers back into floats.
+extern "C" __global__ void finish(const Sums* __restrict__ sums, i64 copies, i64 cells, i64 width, const f64* units, f64* totals) {
+  i64 cell = i64(blockIdx.x) * THREADS + threadIdx.x;
+  if (cell >= cells) return;
+  u64 coarse = 0, fine = 0;
+#pragma unroll 8
+  for (i64 copy = 0; copy < copies; copy++) {
+    coarse += sums->cells[2 * copy * cells + cell];
+    fine += sums->cells[(2 * copy + 1) * cells + cell];
+  }
+  totals[cell] = (f64(i64(coarse)) + f64(i64(fine)) / FINE_UNITS) / (cell == cells - 1 ? 1 : units[cell % (width + 2)]);
+}

@@ -1,0 +1,138 @@
+//! Passes: the only code that exists once for each device. A pass reads a shard and yields a
+//! small result that merges. Blocks of rows are fixed and merge in a fixed order, so threads and
+//! timing change no bit.
+
+mod distinct;
+mod gram;
+mod lloyd;
+mod logistic;
+mod moments;
+
+use std::ops::Range;
+
+use arrow::array::ArrayRef;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub use distinct::{Counts, Distinct};
+pub use gram::{Gram, Scatter};
+pub use lloyd::{Lloyd, Moves};
+pub use logistic::{LogLoss, Slope};
+pub use moments::{ColumnMoments, Moments, Segment, SegmentSums};
+
+use crate::column::Batch;
+use crate::dataset::Shard;
+use crate::gpu::{Buffer, Gpu, Grid, source};
+use crate::program::cpu::{Evaluator, blocks};
+use crate::program::loader::Loader;
+use crate::program::{Functions, Program};
+use crate::simd::Real;
+use crate::{Error, Result};
+
+/// A command to every shard. It is plain data, so that a shard may be anywhere.
+pub trait Pass: Serialize + DeserializeOwned + Sync {
+    type Partial: Partial;
+
+    fn on_cpu(&self, functions: &dyn Functions, shard: &mut Shard) -> Result<Self::Partial>;
+
+    fn on_gpu(&self, gpu: &Gpu, functions: &dyn Functions, shard: &mut Shard) -> Result<Self::Partial>;
+}
+
+pub trait Partial: Serialize + DeserializeOwned + Send {
+    /// The result for these rows followed by the rows of `later`.
+    fn merge(self, later: Self) -> Self;
+}
+
+/// The values that a pass reads from each row.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Features {
+    pub program: Program,
+    /// A Float64 column of positive weights.
+    pub weight: Option<usize>,
+}
+
+/// Some rows of the features, in cache.
+struct Block<'a> {
+    rows: Range<usize>,
+    columns: Vec<ArrayRef>,
+    weights: Option<&'a [f64]>,
+}
+
+impl Block<'_> {
+    fn slices<T: Real>(&self) -> Vec<&[T]> {
+        self.columns.iter().map(T::slice).collect()
+    }
+}
+
+impl Features {
+    pub fn width(&self) -> usize {
+        self.program.outputs.len()
+    }
+
+    /// Merges what `work` makes of each block of a host batch.
+    fn reduce_blocks<P: Partial>(
+        &self,
+        functions: &dyn Functions,
+        batch: &Batch,
+        work: impl Fn(Block<'_>) -> P + Sync,
+    ) -> Result<P> {
+        let evaluator = Evaluator::new(&self.program, functions);
+        let weights = self.weight.map(|column| batch.columns[column].host().map(f64::slice));
+        let weights = weights.transpose()?;
+        merge_in_order(&mut blocks(&self.program, batch.rows), &|rows| {
+            Ok(work(Block {
+                rows: rows.clone(),
+                columns: evaluator.block(batch, rows.clone())?,
+                weights: weights.map(|weights| &weights[rows.clone()]),
+            }))
+        })
+    }
+
+    fn loader<'a>(&'a self, gpu: &'a Gpu, functions: &'a dyn Functions, batch: &'a Batch) -> Result<Loader<'a>> {
+        Loader::new(gpu, functions, &self.program, batch)
+    }
+
+    /// The address of the weights, or 0 for none.
+    fn weights_address(&self, batch: &Batch) -> Result<u64> {
+        let address = |column: usize| Ok(batch.columns[column].device()?.values.address());
+        self.weight.map_or(Ok(0), address)
+    }
+
+    fn weighted_setting(&self) -> String {
+        format!("constexpr bool WEIGHTED = {};", self.weight.is_some())
+    }
+}
+
+/// Works on all items in parallel, and merges the results along a tree that depends on their
+/// number alone.
+pub(crate) fn merge_in_order<T: Send, P: Partial>(
+    items: &mut [T],
+    work: &(impl Fn(&mut T) -> Result<P> + Sync),
+) -> Result<P> {
+    match items {
+        [] => Err(Error::Internal("a pass over no rows".into())),
+        [only] => work(only),
+        _ => {
+            let (earlier, later) = items.split_at_mut(items.len() / 2);
+            let (earlier, later) = rayon::join(|| merge_in_order(earlier, work), || merge_in_order(later, work));
+            Ok(earlier?.merge(later?))
+        }
+    }
+}
+
+fn add_to(sums: &mut [f64], more: &[f64]) {
+    sums.iter_mut().zip(more).for_each(|(sum, x)| *sum += x);
+}
+
+/// Adds up the blocks' partial results, each of `width` numbers, and downloads the total.
+fn sum_partials(gpu: &Gpu, partials: &Buffer, width: usize) -> Result<Vec<f64>> {
+    const COLUMNS: usize = 16;
+    const THREADS: usize = 512;
+    let total = gpu.allocate(width * 8)?;
+    let kernel = gpu.kernel(source!("sum_partials.cu"), "", c"sum_partials")?;
+    let count = partials.bytes() / total.bytes();
+    let arguments = [partials.address(), count as u64, width as u64, total.address()];
+    // SAFETY: both buffers have the sizes that the arguments state.
+    unsafe { gpu.launch(kernel, Grid::new(width.div_ceil(COLUMNS), THREADS), &arguments)? };
+    gpu.get(&total)
+}

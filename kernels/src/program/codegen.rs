@@ -1,0 +1,272 @@
+//! Turns a node into a CUDA expression over the functions of `cell.cuh`.
+//!
+//! Only type names, node numbers and the fixed strings of this file reach the source. Literals
+//! and fitted numbers go into words that travel beside it, and users' text goes nowhere.
+
+use std::hint::black_box;
+
+use arrow::array::{Array, AsArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Int64Type};
+
+use super::op::{seconds_ratio, tick_nanoseconds};
+use super::{Arithmetic, CastMode, Comparison, Graph, Keys, NodeId, Op};
+use crate::simd::with_real;
+
+/// The numbers that one output's code reads at run time.
+#[derive(Default)]
+pub(super) struct Words {
+    pub words: Vec<u64>,
+    /// Arrays to upload, each with the word that is to hold its address.
+    pub tables: Vec<(usize, Vec<u64>)>,
+}
+
+impl Words {
+    /// Adds `words`, and returns the code that reads them as one value of `c_type`.
+    pub fn add(&mut self, c_type: &str, words: &[u64]) -> String {
+        self.words.extend(words);
+        format!("w.get<{c_type}>({})", self.words.len() - words.len())
+    }
+
+    fn real(&mut self, data_type: &DataType, value: f64) -> String {
+        match data_type {
+            DataType::Float32 => self.add("f32", &[u64::from((value as f32).to_bits())]),
+            _ => self.add("f64", &[value.to_bits()]),
+        }
+    }
+
+    /// The code for the table's address and length.
+    fn table(&mut self, c_type: &str, table: Vec<u64>) -> String {
+        let length = self.add("i32", &[table.len() as u64]);
+        self.tables.push((self.words.len(), table));
+        format!("{}, {length}", self.add(&format!("const {c_type}*"), &[0]))
+    }
+}
+
+pub(super) fn c_type(data_type: &DataType) -> Option<&'static str> {
+    use DataType::*;
+    Some(match data_type {
+        Boolean => "bool",
+        Int8 => "i8",
+        Int16 => "i16",
+        Int32 | Date32 => "i32",
+        Int64 | Date64 | Timestamp(..) => "i64",
+        UInt8 => "u8",
+        UInt16 => "u16",
+        UInt32 => "u32",
+        UInt64 => "u64",
+        Float32 => "f32",
+        Float64 => "f64",
+        _ => return None,
+    })
+}
+
+/// Whether the host's result of an operation without a defined value has its sign bit set.
+macro_rules! negative_nan {
+    ($data_type:expr, $x:expr, $operation:expr) => {
+        with_real!($data_type, T => {
+            let operation: fn(T) -> T = $operation;
+            black_box(operation(black_box($x as T))).is_sign_negative()
+        })
+    };
+}
+
+/// The expression for a node whose arguments are the variables `args`, if a kernel can compute it.
+pub(super) fn expression(graph: &Graph, id: NodeId, args: &[String], words: &mut Words) -> Option<String> {
+    let node = &graph[id];
+    let t = c_type(&node.data_type)?;
+    let arg_type = |position: usize| graph.data_type(node.args[position]);
+    (0..args.len()).try_for_each(|position| c_type(arg_type(position)).map(drop))?;
+    let call = |function: &str| format!("{function}({})", args.join(", "));
+    let a = args.first().map_or("", String::as_str);
+    Some(match &node.op {
+        Op::Literal(value) if value.0.is_null(0) => format!("null<{t}>()"),
+        Op::Literal(value) => format!("literal({})", words.add(t, &value.words())),
+        Op::Arithmetic(how) => arithmetic(*how, &node.data_type, a, &args[1])?,
+        Op::Compare(how) => compare(*how, a, &args[1]),
+        Op::And => call("logical_and"),
+        Op::Or => call("logical_or"),
+        Op::Not => call("logical_not"),
+        Op::Negate => call("negate"),
+        Op::IsNull => call("is_null"),
+        Op::If => call("choose"),
+        Op::Least => call("least"),
+        Op::FloatKey => call("float_key"),
+        Op::Cast(mode) => convert(arg_type(0), &node.data_type, mode, a, words)?,
+        Op::Call(name) => function(graph, id, name, args, words)?,
+        Op::Scale(scale) => {
+            let numbers: Vec<u64> = with_real!(&node.data_type, T => {
+                let bytes = scale.rounded::<T>().map(T::to_ne_bytes);
+                let words = bytes.as_flattened().as_chunks().0.iter();
+                words.map(|word| u64::from_ne_bytes(*word)).collect()
+            });
+            let numbers = words.add(&format!("Scale<{t}>"), &numbers);
+            format!("scale<{}>({a}, {numbers})", scale.fill.is_some())
+        }
+        Op::Seconds => {
+            let [times, per] = seconds_ratio(arg_type(0)).map(|x| words.real(&node.data_type, x));
+            format!("from(f64({a}.value) * {times} / {per}, {a})")
+        }
+        Op::Category(keys) => {
+            let Keys::Integers(keys) = &**keys else {
+                return None;
+            };
+            let keys = words.table("i64", bytemuck::cast_slice(keys).to_vec());
+            format!("category({a}, {keys})")
+        }
+        Op::Indicator(which) => {
+            let which = words.add("i32", &[which.unwrap_or(-1) as u64]);
+            format!("indicator<{t}>({a}, {which})")
+        }
+        Op::Pick(table) => format!("pick<{t}>({a}, {})", words.table("u64", table.words())),
+        Op::Input(_) | Op::Element { .. } | Op::List | Op::Dense(_) | Op::Output(_) => return None,
+    })
+}
+
+fn arithmetic(how: Arithmetic, data_type: &DataType, a: &str, b: &str) -> Option<String> {
+    let t = c_type(data_type)?;
+    let sign = match how {
+        Arithmetic::Add => '+',
+        Arithmetic::Subtract => '-',
+        Arithmetic::Multiply => '*',
+        Arithmetic::Divide | Arithmetic::Remainder => '/',
+    };
+    Some(match (how, data_type.is_floating()) {
+        (Arithmetic::Remainder, true) => {
+            let negative = negative_nan!(data_type, 0.0, |x| 1.0 % x);
+            format!("math(fmod({a}.value, {b}.value), {a}, {b}, {negative})")
+        }
+        (_, true) => {
+            let negative = negative_nan!(data_type, f64::INFINITY, |x| x * 0.0);
+            format!("math({a}.value {sign} {b}.value, {a}, {b}, {negative})")
+        }
+        (Arithmetic::Divide, false) => format!("integer_divide({a}, {b})"),
+        (Arithmetic::Remainder, false) => format!("integer_remainder({a}, {b})"),
+        (_, false) => format!("from({t}(u64({a}.value) {sign} u64({b}.value)), {a}, {b})"),
+    })
+}
+
+fn compare(how: Comparison, a: &str, b: &str) -> String {
+    let sign = match how {
+        Comparison::Equal => "==",
+        Comparison::NotEqual => "!=",
+        Comparison::Less => "<",
+        Comparison::LessOrEqual => "<=",
+        Comparison::Greater => ">",
+        Comparison::GreaterOrEqual => ">=",
+        Comparison::Distinct => return format!("distinct({a}, {b})"),
+        Comparison::NotDistinct => return format!("logical_not(distinct({a}, {b}))"),
+    };
+    format!("from(rank({a}) {sign} rank({b}), {a}, {b})")
+}
+
+fn convert(from: &DataType, to: &DataType, mode: &CastMode, a: &str, words: &mut Words) -> Option<String> {
+    use DataType::*;
+    let mode = match mode {
+        CastMode::Error => "Error",
+        CastMode::Null => "Null",
+        CastMode::Conform { .. } => "Conform",
+    };
+    let plain = |data_type: &DataType| data_type.is_numeric() || *data_type == Boolean;
+    match (from, to) {
+        // Giving a zone to a time without one moves it, by rules that only the host has.
+        (Timestamp(_, None) | Date32 | Date64, Timestamp(_, Some(_))) => None,
+        (Timestamp(..) | Date32, Timestamp(..)) => {
+            let (old, new) = (tick_nanoseconds(from)?, tick_nanoseconds(to)?);
+            let [times, per] = [old / new, new / old].map(|n| words.add("i64", &[n.max(1) as u64]));
+            Some(format!("retime<{mode}>({a}, {times}, {per})"))
+        }
+        (Date32, Int32 | Int64)
+        | (Int32, Date32)
+        | (Timestamp(..) | Date64, Int64)
+        | (Int64, Timestamp(_, None) | Date64) => Some(format!("cast<{}, {mode}>({a})", c_type(to)?)),
+        _ if plain(from) && plain(to) => Some(format!("cast<{}, {mode}>({a})", c_type(to)?)),
+        _ => None,
+    }
+}
+
+/// DataFusion's functions that have a kernel.
+fn function(graph: &Graph, id: NodeId, name: &str, args: &[String], words: &mut Words) -> Option<String> {
+    let node = &graph[id];
+    let first = graph.data_type(*node.args.first()?);
+    let alike = node.args.iter().all(|&arg| *graph.data_type(arg) == node.data_type);
+    let a = &args[0];
+    let x = format!("{a}.value");
+    match (name, args) {
+        ("isnan", [_]) => Some(format!("from({x} != {x}, {a})")),
+        ("iszero", [_]) => Some(format!("from({x} == 0, {a})")),
+        ("round" | "trunc", [_, _]) if first.is_floating() && *first == node.data_type => {
+            let Op::Literal(digits) = &graph[node.args[1]].op else {
+                return None;
+            };
+            let digits = cast(&digits.0, &DataType::Int64).ok()?;
+            let digits = i32::try_from(digits.as_primitive::<Int64Type>().iter().next()??).ok()?;
+            let (rounding, factor) = match (name, first) {
+                ("round", _) => ("round", 10f64.powi(digits)),
+                (_, DataType::Float32) => ("trunc", f64::from(10f32.powi(digits))),
+                _ => ("trunc", 10f64.powi(digits)),
+            };
+            let factor = words.real(first, factor);
+            let negative = negative_nan!(first, f64::INFINITY, |x| x * 0.0);
+            Some(format!("math({rounding}({x} * {factor}) / {factor}, {a}, {negative})"))
+        }
+        _ if !alike => None,
+        ("abs", [_]) => Some(format!("absolute({a})")),
+        ("nullif", [_, b]) => Some(format!("nullif({a}, {b})")),
+        ("least", _) => args.iter().cloned().reduce(|a, b| format!("least({a}, {b})")),
+        ("greatest", _) => args.iter().cloned().reduce(|a, b| format!("greatest({a}, {b})")),
+        _ if first.is_floating() => float_function(name, first, args),
+        ("gcd", [_, b]) if *first == DataType::Int64 => Some(format!("gcd({a}, {b})")),
+        ("lcm", [_, b]) if *first == DataType::Int64 => Some(format!("lcm({a}, {b})")),
+        ("factorial", [_]) if *first == DataType::Int64 => Some(format!("factorial({a})")),
+        ("round", [_]) if first.is_integer() => Some(a.clone()),
+        _ => None,
+    }
+}
+
+fn float_function(name: &str, real: &DataType, args: &[String]) -> Option<String> {
+    const INFINITY: f64 = f64::INFINITY;
+    let t = c_type(real)?;
+    let (a, x) = (&args[0], format!("{}.value", args[0]));
+    if let [_, b] = args {
+        let y = format!("{b}.value");
+        return Some(match name {
+            "nanvl" => format!("nanvl({a}, {b})"),
+            "atan2" => format!("math(atan2({x}, {y}), {a}, {b}, false)"),
+            "power" => {
+                let negative = negative_nan!(real, -1.0, |x| x.powf(black_box(0.3)));
+                format!("math(pow({x}, {y}), {a}, {b}, {negative}, {x} == 0 && {y} < 0)")
+            }
+            "log" => {
+                let ln = |arg: &String| float_function("ln", real, std::slice::from_ref(arg));
+                return arithmetic(Arithmetic::Divide, real, &ln(b)?, &ln(a)?);
+            }
+            _ => return None,
+        });
+    }
+    let of_x = |function: &str| format!("{function}({x})");
+    let (value, negative) = match name {
+        "signum" => return Some(format!("signum({a})")),
+        "sqrt" => return Some(format!("math(sqrt({x}), {a}, false, {x} < 0)")),
+        "ln" => (of_x("log"), negative_nan!(real, -1.0, |x| x.ln())),
+        "log" => (format!("log({x}) / {t}(2.302585092994045684)"), negative_nan!(real, -1.0, |x| x.ln())),
+        "log2" => (of_x("log2"), negative_nan!(real, -1.0, |x| x.log2())),
+        "log10" => (of_x("log10"), negative_nan!(real, -1.0, |x| x.log10())),
+        "sin" => (of_x("sin"), negative_nan!(real, INFINITY, |x| x.sin())),
+        "cos" => (of_x("cos"), negative_nan!(real, INFINITY, |x| x.cos())),
+        "tan" => (of_x("tan"), negative_nan!(real, INFINITY, |x| x.tan())),
+        "cot" => (format!("1 / tan({x})"), negative_nan!(real, INFINITY, |x| x.tan())),
+        "asin" => (of_x("asin"), negative_nan!(real, 2.0, |x| x.asin())),
+        "acos" => (of_x("acos"), negative_nan!(real, 2.0, |x| x.acos())),
+        "acosh" => (of_x("acosh"), negative_nan!(real, 0.0, |x| x.acosh())),
+        "atanh" => (of_x("atanh"), negative_nan!(real, 2.0, |x| x.atanh())),
+        "degrees" => (format!("{x} * {t}(57.295779513082320877)"), false),
+        "radians" => (format!("{x} * ({t}(3.14159265358979323846) / 180)"), false),
+        "trunc" => (format!("({x} == 0 ? 0 : trunc({x}))"), false),
+        "exp" | "cbrt" | "atan" | "sinh" | "cosh" | "tanh" | "asinh" | "floor" | "ceil" | "round" => {
+            (of_x(name), false)
+        }
+        _ => return None,
+    };
+    Some(format!("math({value}, {a}, {negative})"))
+}

@@ -1,0 +1,244 @@
+//! Runs a program on the CPU, in blocks of rows small enough to stay in cache between operations.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayData, ArrayRef, AsArray, BooleanArray, NullBufferBuilder, UInt32Array, make_array, new_empty_array,
+    new_null_array,
+};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::{concat, filter, take};
+use rayon::prelude::*;
+
+use super::{Functions, NodeId, NodeMap, Op, Operand, Program, host_ops};
+use crate::Result;
+use crate::column::{Batch, Column, Unfilled};
+
+/// Half of a typical L2 cache.
+const BLOCK_BYTES: usize = 512 << 10;
+
+/// The blocks of a batch. They depend on the program alone, never on the number of threads.
+pub(crate) fn blocks(program: &Program, rows: usize) -> Vec<Range<usize>> {
+    let row_bytes = (program.columns_read().len().max(program.outputs.len()) * 4).max(1);
+    let size = (BLOCK_BYTES / row_bytes).next_power_of_two().clamp(1024, 8192);
+    let block = |first: usize| first..rows.min(first + size);
+    (0..rows).step_by(size).map(block).collect()
+}
+
+#[derive(Clone)]
+enum Value {
+    One(Operand),
+    Many(Arc<[ArrayRef]>),
+}
+
+impl Value {
+    fn column(array: ArrayRef) -> Value {
+        Value::One(Operand { array, scalar: false })
+    }
+
+    fn operand(&self) -> &Operand {
+        match self {
+            Value::One(operand) => operand,
+            Value::Many(_) => unreachable!("only `Op::Output` reads a dense node"),
+        }
+    }
+}
+
+pub(crate) struct Evaluator<'a> {
+    program: &'a Program,
+    functions: &'a dyn Functions,
+    order: Vec<NodeId>,
+    /// For each node, the last that reads it.
+    last_reader: Vec<Option<NodeId>>,
+}
+
+impl<'a> Evaluator<'a> {
+    pub fn new(program: &'a Program, functions: &'a dyn Functions) -> Self {
+        let order = program.graph.reachable(&program.outputs, |_| false);
+        let mut last_reader = vec![None; program.graph.len()];
+        for &id in &order {
+            for arg in &program.graph[id].args {
+                last_reader[arg.index()] = Some(id);
+            }
+        }
+        for output in &program.outputs {
+            last_reader[output.index()] = None;
+        }
+        Evaluator { program, functions, order, last_reader }
+    }
+
+    /// The program's outputs for some rows of a host batch.
+    pub fn block(&self, batch: &Batch, rows: Range<usize>) -> Result<Vec<ArrayRef>> {
+        let input = |column: usize| {
+            let array = batch.columns[column].host()?;
+            Ok(array.slice(rows.start, rows.len()))
+        };
+        // An error may come from a row that a CASE or an AND would have passed over.
+        let values = self.eagerly(&input, rows.len()).or_else(|_| {
+            let mut known = NodeMap::default();
+            (self.program.outputs.iter()).map(|&id| self.lazily(id, &input, rows.len(), &mut known)).collect()
+        })?;
+        let expand = |value: &Value| host_ops::expand(value.operand(), rows.len());
+        values.iter().map(expand).collect()
+    }
+
+    fn eagerly(&self, input: Input<'_>, rows: usize) -> Result<Vec<Value>> {
+        let mut values: Vec<Option<Value>> = vec![None; self.last_reader.len()];
+        let live =
+            |values: &[Option<Value>], id: &NodeId| values[id.index()].clone().expect("kept until its last reader");
+        let mut args = Vec::new();
+        for &id in &self.order {
+            let node = &self.program.graph[id];
+            args.extend(node.args.iter().map(|arg| live(&values, arg)));
+            values[id.index()] = Some(self.apply(id, &args, input, rows)?);
+            args.clear();
+            for arg in &node.args {
+                if self.last_reader[arg.index()] == Some(id) {
+                    values[arg.index()] = None;
+                }
+            }
+        }
+        let outputs = self.program.outputs.iter();
+        Ok(outputs.map(|id| live(&values, id)).collect())
+    }
+
+    /// Evaluates each branch only on the rows that reach it.
+    fn lazily(&self, id: NodeId, input: Input<'_>, rows: usize, known: &mut NodeMap<Value>) -> Result<Value> {
+        if let Some(value) = known.get(&id) {
+            return Ok(value.clone());
+        }
+        let node = &self.program.graph[id];
+        let mut args: Vec<Value> = Vec::new();
+        for (position, &arg) in node.args.iter().enumerate() {
+            let guarded = position > 0 && matches!(node.op, Op::If | Op::And | Op::Or);
+            args.push(if guarded {
+                let guard = host_ops::expand(args[0].operand(), rows)?;
+                let is = |truth| BooleanBuffer::from_iter(guard.as_boolean().iter().map(|b| b == Some(truth)));
+                let reaching = match (&node.op, position) {
+                    (Op::And, _) => !&is(false),
+                    (Op::If, 1) => is(true),
+                    _ => !&is(true),
+                };
+                Value::column(self.only_where(arg, input, reaching.into())?)
+            } else {
+                self.lazily(arg, input, rows, known)?
+            });
+        }
+        let value = self.apply(id, &args, input, rows)?;
+        known.insert(id, value.clone());
+        Ok(value)
+    }
+
+    /// The node's value where `mask` is true, and NULL elsewhere.
+    fn only_where(&self, id: NodeId, input: Input<'_>, mask: BooleanArray) -> Result<ArrayRef> {
+        let rows = mask.true_count();
+        if rows == 0 {
+            return Ok(new_null_array(self.program.graph.data_type(id), mask.len()));
+        }
+        let narrowed = |column| Ok(filter(&input(column)?, &mask)?);
+        let value = self.lazily(id, &narrowed, rows, &mut NodeMap::default())?;
+        let mut positions = 0..;
+        let spread = mask.values().iter().map(|kept| kept.then(|| positions.next())?);
+        let values = host_ops::expand(value.operand(), rows)?;
+        Ok(take(&values, &UInt32Array::from_iter(spread), None)?)
+    }
+
+    fn apply(&self, id: NodeId, args: &[Value], input: Input<'_>, rows: usize) -> Result<Value> {
+        let node = &self.program.graph[id];
+        Ok(match (&node.op, args) {
+            (Op::Input(column), _) => Value::column(input(*column)?),
+            (Op::Output(index), [Value::Many(all)]) => Value::column(all[*index].clone()),
+            (Op::Dense(dense), _) => {
+                let expand = |arg: &Value| host_ops::expand(arg.operand(), rows);
+                let inputs: Vec<ArrayRef> = args.iter().map(expand).collect::<Result<_>>()?;
+                Value::Many(dense.on_cpu(&inputs).into())
+            }
+            _ => {
+                let operands: Vec<Operand> = args.iter().map(|a| a.operand().clone()).collect();
+                let scalar = operands.iter().all(|operand| operand.scalar);
+                let rows = if scalar { 1 } else { rows };
+                let array = host_ops::apply(node, &operands, rows, self.functions)?;
+                Value::One(Operand { array, scalar })
+            }
+        })
+    }
+}
+
+type Input<'a> = &'a dyn Fn(usize) -> Result<ArrayRef>;
+
+pub(super) fn run(program: &Program, functions: &dyn Functions, batch: &Batch) -> Result<Batch> {
+    let passed_through = |id: NodeId| Some(batch.columns[program.graph.column(id)?].clone());
+    let outputs = program.outputs.iter().copied();
+    let computed: Vec<NodeId> = outputs.filter(|&id| passed_through(id).is_none()).collect();
+    let mut arrays = compute(&program.graph.program(&computed), functions, batch)?.into_iter();
+    let column = |&id| passed_through(id).or_else(|| arrays.next().map(Column::Host));
+    Ok(Batch { rows: batch.rows, columns: program.outputs.iter().filter_map(column).collect() })
+}
+
+/// What is left of a block's array once its fixed-width values are in their place.
+enum Rest {
+    Nulls(usize, Option<arrow::buffer::NullBuffer>),
+    Whole(ArrayRef),
+}
+
+fn compute(program: &Program, functions: &dyn Functions, batch: &Batch) -> Result<Vec<ArrayRef>> {
+    let types = || (0..program.outputs.len()).map(|index| program.output_type(index));
+    if batch.rows == 0 || program.outputs.is_empty() {
+        return Ok(types().map(new_empty_array).collect());
+    }
+    let evaluator = Evaluator::new(program, functions);
+    let blocks = blocks(program, batch.rows);
+    if let [only] = &blocks[..] {
+        return evaluator.block(batch, only.clone());
+    }
+
+    // Each block writes straight into the final arrays, so that no output exists twice.
+    let mut finals: Vec<Option<(usize, Unfilled)>> =
+        types().map(|t| t.primitive_width().map(|width| (width, Unfilled::new(batch.rows * width)))).collect();
+    let mut places: Vec<Vec<Option<&mut [MaybeUninit<u8>]>>> = Vec::new();
+    places.resize_with(blocks.len(), Vec::new);
+    for output in &mut finals {
+        let mut parts = (output.as_mut()).map(|(width, memory)| memory.space().chunks_mut(blocks[0].len() * *width));
+        for block in &mut places {
+            block.push(parts.as_mut().and_then(Iterator::next));
+        }
+    }
+    let settle = |(array, place): (ArrayRef, Option<&mut [MaybeUninit<u8>]>)| match place {
+        Some(place) => {
+            let data = array.to_data();
+            let first = data.offset() * (place.len() / data.len());
+            place.write_copy_of_slice(&data.buffers()[0][first..first + place.len()]);
+            Rest::Nulls(array.len(), array.nulls().cloned())
+        }
+        None => Rest::Whole(array),
+    };
+    let rests: Vec<Vec<Rest>> = (blocks.into_par_iter().zip(places))
+        .map(|(rows, places)| {
+            let arrays = evaluator.block(batch, rows)?;
+            Ok(arrays.into_iter().zip(places).map(settle).collect())
+        })
+        .collect::<Result<_>>()?;
+
+    let assemble = |(index, output): (usize, Option<(usize, Unfilled)>)| {
+        let (mut nulls, mut parts) = (NullBufferBuilder::new(batch.rows), Vec::new());
+        for block in &rests {
+            match &block[index] {
+                Rest::Nulls(_, Some(part)) => nulls.append_buffer(part),
+                Rest::Nulls(rows, None) => nulls.append_n_non_nulls(*rows),
+                Rest::Whole(part) => parts.push(part.as_ref()),
+            }
+        }
+        let Some((_, memory)) = output else {
+            return Ok(concat(&parts)?);
+        };
+        let data = ArrayData::builder(program.output_type(index).clone())
+            .len(batch.rows)
+            // SAFETY: every block succeeded, and so wrote its whole part.
+            .add_buffer(unsafe { memory.finish() })
+            .nulls(nulls.finish());
+        Ok(make_array(data.build()?))
+    };
+    finals.into_iter().enumerate().map(assemble).collect()
+}

@@ -1,0 +1,179 @@
+//! Runs a program on the GPU. Most nodes become generated code. The others are barriers, whose
+//! results are made into columns first: dense operations, which have a kernel of their own, and
+//! the steps between numbers and the types that stay on the host.
+
+use arrow::datatypes::DataType;
+
+use super::codegen::{Words, expression};
+use super::loader::Loader;
+use super::{Functions, Graph, NodeId, NodeMap, Op, Program, cpu, is_text};
+use crate::Result;
+use crate::column::{Batch, Column, DeviceColumn, device_bits};
+use crate::gpu::{Gpu, Grid, source};
+
+const THREADS: usize = 256;
+const BLOCK_ROWS: usize = 4096;
+/// An output made of more nodes than this would take seconds to compile.
+const MOST_NODES: usize = 2000;
+
+impl Graph {
+    /// Whether the node reads or yields a type that stays on the host.
+    pub(crate) fn is_on_host(&self, id: NodeId) -> bool {
+        let on_host = |id: &NodeId| device_bits(self.data_type(*id)).is_none();
+        on_host(&id) || self[id].args.iter().any(on_host)
+    }
+
+    fn is_barrier(&self, id: NodeId) -> bool {
+        matches!(self[id].op, Op::Input(_) | Op::Output(_)) || self.is_on_host(id)
+    }
+
+    /// Whether a host node only reads a source's values or spells out a result, which is no
+    /// fall-back to the CPU.
+    fn only_converts(&self, id: NodeId) -> bool {
+        let node = &self[id];
+        match node.op {
+            Op::Cast(_) => {
+                let (from, to) = (self.data_type(node.args[0]), &node.data_type);
+                let unpacks = from.is_numeric() || matches!(from, DataType::Dictionary(..));
+                match is_text(from) {
+                    true => is_text(to),
+                    false => (unpacks && device_bits(to).is_some()) || from.is_null(),
+                }
+            }
+            Op::Input(_) | Op::Literal(_) | Op::Category(_) | Op::Pick(_) => true,
+            Op::Element { .. } | Op::List => true,
+            _ => false,
+        }
+    }
+
+    /// Why the GPU cannot compute `roots`, if it cannot.
+    pub fn gpu_obstacle(&self, roots: &[NodeId]) -> Option<String> {
+        let used = self.reachable(roots, |_| false);
+        let has_kernel = |id: NodeId| match &self[id].op {
+            _ if self.is_on_host(id) => self.only_converts(id),
+            Op::Input(_) | Op::Dense(_) | Op::Output(_) | Op::Scale(_) => true,
+            _ => {
+                let args = vec![String::new(); self[id].args.len()];
+                expression(self, id, &args, &mut Words::default()).is_some()
+            }
+        };
+        if let Some(&id) = used.iter().find(|&&id| !has_kernel(id)) {
+            return Some(format!("there is no kernel for {}", self.describe(id)));
+        }
+        let size = |id: NodeId| self.reachable(&[id], |id| self.is_barrier(id)).len();
+        let fed_to_barriers =
+            (used.iter()).filter(|&&id| matches!(self[id].op, Op::Dense(_) | Op::List)).flat_map(|&id| &self[id].args);
+        let too_long =
+            used.len() > MOST_NODES && (roots.iter().chain(fed_to_barriers)).any(|&id| size(id) > MOST_NODES);
+        too_long.then(|| format!("an expression has more than {MOST_NODES} operations"))
+    }
+
+    fn describe(&self, id: NodeId) -> String {
+        let node = &self[id];
+        let types: Vec<String> = (node.args.iter()).map(|&arg| self.data_type(arg).to_string()).collect();
+        let types = types.join(", ");
+        match &node.op {
+            Op::Call(name) => format!("{name}({types})"),
+            Op::Cast(_) => format!("a cast from {types} to {}", node.data_type),
+            Op::If => format!("a CASE that gives {}", node.data_type),
+            other => format!("{other:?}({types})"),
+        }
+    }
+}
+
+pub(super) fn run(program: &Program, gpu: &Gpu, functions: &dyn Functions, batch: &Batch) -> Result<Batch> {
+    let mut run = Run::new(&program.graph, gpu, functions, batch);
+    Ok(Batch { rows: batch.rows, columns: run.columns(&program.outputs)? })
+}
+
+pub(super) struct Run<'a> {
+    graph: &'a Graph,
+    gpu: &'a Gpu,
+    functions: &'a dyn Functions,
+    batch: &'a Batch,
+    known: NodeMap<Column>,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(graph: &'a Graph, gpu: &'a Gpu, functions: &'a dyn Functions, batch: &'a Batch) -> Self {
+        let known = NodeMap::default();
+        Run { graph, gpu, functions, batch, known }
+    }
+
+    fn columns(&mut self, nodes: &[NodeId]) -> Result<Vec<Column>> {
+        self.pass_barriers(nodes)?;
+        let unknown = |id: &NodeId| !self.known.contains_key(id);
+        let unknown: Vec<NodeId> = nodes.iter().copied().filter(unknown).collect();
+        if !unknown.is_empty() {
+            let columns = write_rows(self.gpu, &self.loader(&unknown)?)?;
+            self.known.extend(unknown.into_iter().zip(columns));
+        }
+        Ok(nodes.iter().map(|id| self.known[id].clone()).collect())
+    }
+
+    pub fn loader(&mut self, nodes: &[NodeId]) -> Result<Loader<'a>> {
+        let barriers = self.pass_barriers(nodes)?;
+        let columns = barriers.iter().map(|id| self.known[id].clone()).collect();
+        let program = (self.graph).extract(nodes, |id| barriers.binary_search(&id).ok());
+        let rows = self.batch.rows;
+        Loader::generate(self.gpu, self.functions, program, Batch { rows, columns })
+    }
+
+    /// Makes columns of the nearest barriers below `nodes`, and returns them in order.
+    fn pass_barriers(&mut self, nodes: &[NodeId]) -> Result<Vec<NodeId>> {
+        let graph = self.graph;
+        let mut barriers = graph.reachable(nodes, |id| graph.is_barrier(id));
+        barriers.retain(|&id| graph.is_barrier(id));
+        let (mut dense_outputs, mut on_host) = (NodeMap::default(), Vec::new());
+        for &id in &barriers {
+            let node = &graph[id];
+            let column = match node.op {
+                _ if self.known.contains_key(&id) => continue,
+                Op::Input(column) => self.batch.columns[column].clone(),
+                Op::Output(index) => {
+                    let all = node.args[0];
+                    if let (false, Op::Dense(dense)) = (dense_outputs.contains_key(&all), &graph[all].op) {
+                        let features = self.loader(&graph[all].args)?;
+                        dense_outputs.insert(all, dense.on_gpu(self.gpu, &features)?);
+                    }
+                    dense_outputs[&all][index].clone()
+                }
+                _ => {
+                    on_host.push(id);
+                    continue;
+                }
+            };
+            self.known.insert(id, column);
+        }
+        if !on_host.is_empty() {
+            let columns = self.compute_on_host(&on_host)?;
+            self.known.extend(on_host.into_iter().zip(columns));
+        }
+        Ok(barriers)
+    }
+
+    fn compute_on_host(&mut self, nodes: &[NodeId]) -> Result<Vec<Column>> {
+        let graph = self.graph;
+        let is_given = |id| matches!(graph[id].op, Op::Input(_)) || !graph.is_on_host(id);
+        let mut given = graph.reachable(nodes, is_given);
+        given.retain(|&id| is_given(id));
+        let inputs = Batch { rows: self.batch.rows, columns: self.columns(&given)? };
+        let program = graph.extract(nodes, |id| given.binary_search(&id).ok());
+        let outputs = cpu::run(&program, self.functions, &inputs.download(self.gpu)?)?;
+        Ok(outputs.upload(self.gpu)?.columns)
+    }
+}
+
+fn write_rows(gpu: &Gpu, outputs: &Loader) -> Result<Vec<Column>> {
+    let rows = outputs.rows();
+    let columns: Vec<DeviceColumn> = (outputs.types())
+        .map(|(data_type, nullable)| DeviceColumn::allocate(gpu, data_type, rows, nullable))
+        .collect::<Result<_>>()?;
+    let addresses: Vec<[u64; 2]> = columns.iter().map(DeviceColumn::addresses).collect();
+    let addresses = gpu.put(addresses.as_flattened())?;
+    let kernel = outputs.kernel(source!("rows.cu"), "", c"write_rows")?;
+    let grid = Grid::new(rows.div_ceil(BLOCK_ROWS) * columns.len(), THREADS);
+    // SAFETY: there is a column of `rows` for each output.
+    unsafe { outputs.launch(kernel, grid, &outputs.whole(), &[addresses.address()])? };
+    Ok(columns.into_iter().map(Column::Device).collect())
+}

@@ -1,0 +1,217 @@
+//! Each operation on host arrays. SQL's operations are Arrow's kernels, as in DataFusion.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, FixedSizeListArray, Int32Array, UInt32Array, UInt64Array};
+use arrow::compute::kernels::{boolean, cmp, numeric, zip::zip};
+use arrow::compute::{CastOptions, cast, cast_with_options, interleave, take};
+use arrow::datatypes::{DataType, Float64Type, Int32Type, Int64Type};
+use num_traits::Float;
+
+use super::op::{key_of_float, seconds_ratio};
+use super::{Arithmetic, CastMode, Comparison, Functions, Keys, Node, Op, Operand, Scale};
+use crate::simd::{Real, vectorized, with_real};
+use crate::{Error, Result};
+
+pub(super) fn expand(operand: &Operand, rows: usize) -> Result<ArrayRef> {
+    if !operand.scalar || rows == 1 {
+        return Ok(operand.array.clone());
+    }
+    let zeros = UInt32Array::from_value(0, rows);
+    Ok(take(&operand.array, &zeros, None)?)
+}
+
+pub(super) fn apply(node: &Node, args: &[Operand], rows: usize, functions: &dyn Functions) -> Result<ArrayRef> {
+    let column = |position: usize| expand(&args[position], rows);
+    let to = &node.data_type;
+    Ok(match &node.op {
+        Op::Literal(value) => value.0.clone(),
+        Op::Arithmetic(how) => arithmetic(*how, &args[0], &args[1])?,
+        Op::Compare(how) => Arc::new(compare(*how, &args[0], &args[1])?),
+        Op::And => Arc::new(boolean::and_kleene(column(0)?.as_boolean(), column(1)?.as_boolean())?),
+        Op::Or => Arc::new(boolean::or_kleene(column(0)?.as_boolean(), column(1)?.as_boolean())?),
+        Op::Not => Arc::new(boolean::not(column(0)?.as_boolean())?),
+        Op::Negate => numeric::neg_wrapping(&column(0)?)?,
+        Op::IsNull => Arc::new(boolean::is_null(&column(0)?)?),
+        Op::If => zip(column(0)?.as_boolean(), &args[1], &args[2])?,
+        Op::Cast(mode) => convert(&column(0)?, to, mode)?,
+        Op::Call(name) => functions.call(name, args, rows, to)?,
+        Op::Scale(how) => with_real!(to, T => scale::<T>(&column(0)?, how)?),
+        Op::Least => with_real!(to, T => least::<T>(&column(0)?, &column(1)?)),
+        Op::Seconds => seconds(&column(0)?)?,
+        Op::FloatKey => {
+            let key = |x: f64| (!x.is_nan()).then(|| key_of_float(x));
+            let floats = column(0)?;
+            Arc::new(floats.as_primitive::<Float64Type>().unary_opt::<_, Int64Type>(key))
+        }
+        Op::Category(keys) => Arc::new(category(&column(0)?, keys)),
+        Op::Indicator(which) => with_real!(to, T => indicator::<T>(&column(0)?, *which)),
+        Op::Pick(table) => take(&table.0, &column(0)?, None)?,
+        Op::Element { index, width, column: name } => cast(&element(&column(0)?, *index, *width, name)?, to)?,
+        Op::List => {
+            let columns: Vec<ArrayRef> = (0..args.len()).map(column).collect::<Result<_>>()?;
+            list(&columns[0], &columns[1..], to)?
+        }
+        Op::Input(_) | Op::Dense(_) | Op::Output(_) => unreachable!("the evaluator's own"),
+    })
+}
+
+fn arithmetic(how: Arithmetic, left: &Operand, right: &Operand) -> Result<ArrayRef> {
+    let kernel = match how {
+        Arithmetic::Add => numeric::add_wrapping,
+        Arithmetic::Subtract => numeric::sub_wrapping,
+        Arithmetic::Multiply => numeric::mul_wrapping,
+        Arithmetic::Divide => numeric::div,
+        Arithmetic::Remainder => numeric::rem,
+    };
+    Ok(kernel(left, right)?)
+}
+
+fn compare(how: Comparison, left: &Operand, right: &Operand) -> Result<BooleanArray> {
+    let kernel = match how {
+        Comparison::Equal => cmp::eq,
+        Comparison::NotEqual => cmp::neq,
+        Comparison::Less => cmp::lt,
+        Comparison::LessOrEqual => cmp::lt_eq,
+        Comparison::Greater => cmp::gt,
+        Comparison::GreaterOrEqual => cmp::gt_eq,
+        Comparison::Distinct => cmp::distinct,
+        Comparison::NotDistinct => cmp::not_distinct,
+    };
+    // Arrow orders floats by their bits; SQL's two zeros are equal.
+    let one_zero = |operand: &Operand| {
+        let mut operand = operand.clone();
+        let array = &operand.array;
+        if array.data_type().is_floating() {
+            operand.array = with_real!(array.data_type(), T => {
+                let values = T::slice(array).iter().map(|&x| if x == 0.0 { 0.0 } else { x });
+                T::array(values.collect(), array.nulls().cloned())
+            });
+        }
+        operand
+    };
+    Ok(kernel(&one_zero(left), &one_zero(right))?)
+}
+
+fn convert(array: &ArrayRef, to: &DataType, mode: &CastMode) -> Result<ArrayRef> {
+    let options = CastOptions { safe: *mode == CastMode::Null, ..CastOptions::default() };
+    let converted = cast_with_options(array, to, &options);
+    let CastMode::Conform { column } = mode else {
+        return Ok(converted?);
+    };
+    let unfit =
+        |cause: &dyn std::fmt::Display| Error::Data(format!("column \"{column}\" was {to} in training: {cause}"));
+    let converted = converted.map_err(|error| unfit(&error))?;
+    if (to.is_integer() || *to == DataType::Boolean) && array.data_type().is_numeric() {
+        let operand = |array| Operand { array, scalar: false };
+        let (given, kept) = (cast(array, &DataType::Float64)?, cast(&converted, &DataType::Float64)?);
+        if compare(Comparison::NotEqual, &operand(given), &operand(kept))?.true_count() > 0 {
+            return Err(unfit(&"it now has a value that this type cannot hold"));
+        }
+    }
+    Ok(converted)
+}
+
+fn scale<T: Real>(array: &ArrayRef, how: &Scale) -> Result<ArrayRef> {
+    let [centre, factor, offset, fill] = how.rounded::<T>();
+    let values = T::or_nan(array);
+    let mut scaled = Vec::with_capacity(values.len());
+    let infinite = vectorized!({
+        let mut infinite = false;
+        for (to, &x) in scaled.spare_capacity_mut().iter_mut().zip(&*values) {
+            infinite |= Float::abs(x) == <T as Float>::infinity();
+            let missing = Float::is_nan(x);
+            to.write(if missing { fill } else { (x - centre) * factor + offset });
+        }
+        infinite
+    });
+    if infinite {
+        return Err(Error::Infinity(how.column.to_string()));
+    }
+    // SAFETY: the loop wrote one result for each value.
+    unsafe { scaled.set_len(values.len()) };
+    let nulls = array.nulls().filter(|_| how.fill.is_none());
+    Ok(T::array(scaled, nulls.cloned()))
+}
+
+fn least<T: Real>(left: &ArrayRef, right: &ArrayRef) -> ArrayRef {
+    let pairs = T::slice(left).iter().zip(T::slice(right));
+    T::array(pairs.map(|(&a, &b)| if a < b { a } else { b }).collect(), None)
+}
+
+fn seconds(array: &ArrayRef) -> Result<ArrayRef> {
+    let [times, per] = seconds_ratio(array.data_type());
+    let ticks = cast(array, &DataType::Int64)?;
+    let seconds = |tick: i64| tick as f64 * times / per;
+    Ok(Arc::new(ticks.as_primitive::<Int64Type>().unary::<_, Float64Type>(seconds)))
+}
+
+fn category(array: &ArrayRef, keys: &Keys) -> Int32Array {
+    match keys {
+        Keys::Integers(keys) => {
+            let position = |key| keys.binary_search(&key).unwrap_or(keys.len()) as i32;
+            array.as_primitive::<Int64Type>().unary(position)
+        }
+        Keys::Texts(keys) => {
+            let positions: HashMap<&str, i32, ahash::RandomState> = keys.iter().map(String::as_str).zip(0..).collect();
+            let position = |text| *positions.get(text).unwrap_or(&(keys.len() as i32));
+            Int32Array::from_unary(array.as_string_view(), position)
+        }
+    }
+}
+
+fn indicator<T: Real>(categories: &ArrayRef, which: Option<i32>) -> ArrayRef {
+    let flag = |set: bool| T::of(f64::from(u8::from(set)));
+    let values = categories.as_primitive::<Int32Type>().values().iter();
+    let mut flags: Vec<T> = values.map(|&value| flag(Some(value) == which)).collect();
+    if let Some(nulls) = categories.nulls() {
+        for row in (!nulls.inner()).set_indices() {
+            flags[row] = flag(which.is_none());
+        }
+    }
+    T::array(flags, None)
+}
+
+fn element(lists: &ArrayRef, index: usize, width: usize, column: &str) -> Result<ArrayRef> {
+    let positions = |span: &dyn Fn(usize) -> (usize, usize)| {
+        let position = |row| match span(row) {
+            _ if lists.is_null(row) => Ok(None),
+            (start, length) if length == width => Ok(Some((start + index) as u64)),
+            (_, length) => Err(Error::Data(format!(
+                "column \"{column}\" has a list of {length} numbers where {width} are expected"
+            ))),
+        };
+        (0..lists.len()).map(position).collect::<Result<UInt64Array>>()
+    };
+    let (values, positions) = match lists.data_type() {
+        DataType::List(_) => {
+            let lists = lists.as_list::<i32>();
+            let span = |row: usize| (lists.offsets()[row] as usize, lists.value_length(row) as usize);
+            (lists.values(), positions(&span)?)
+        }
+        DataType::LargeList(_) => {
+            let lists = lists.as_list::<i64>();
+            let span = |row: usize| (lists.offsets()[row] as usize, lists.value_length(row) as usize);
+            (lists.values(), positions(&span)?)
+        }
+        _ => {
+            let lists = lists.as_fixed_size_list();
+            let length = lists.value_length() as usize;
+            (lists.values(), positions(&|row| (row * length, length))?)
+        }
+    };
+    Ok(take(values, &positions, None)?)
+}
+
+fn list(like: &ArrayRef, elements: &[ArrayRef], to: &DataType) -> Result<ArrayRef> {
+    let (DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _)) = to else {
+        return Err(Error::Internal(format!("{to} is not a list")));
+    };
+    let width = elements.len();
+    let row_major: Vec<_> = (0..like.len() * width).map(|at| (at % width, at / width)).collect();
+    let elements: Vec<&dyn Array> = elements.iter().map(AsRef::as_ref).collect();
+    let values = interleave(&elements, &row_major)?;
+    let lists = FixedSizeListArray::try_new(item.clone(), width as i32, values, like.logical_nulls())?;
+    Ok(cast(&lists, to)?)
+}

@@ -1,0 +1,89 @@
+//! Row programs: the one form of all row-wise work, be it a SQL expression, a fitted transformer
+//! or a model's prediction.
+
+mod codegen;
+mod constant;
+pub(crate) mod cpu;
+mod dense;
+mod gpu;
+mod graph;
+mod host_ops;
+pub(crate) mod loader;
+mod op;
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, Datum};
+use arrow::datatypes::DataType;
+use serde::{Deserialize, Serialize};
+
+pub use constant::Constant;
+pub(crate) use dense::nearest;
+pub use dense::{Dense, DenseKind};
+pub use graph::{Graph, Node, NodeId, NodeMap};
+pub use op::{Arithmetic, CastMode, Comparison, Keys, Op, Scale, float_of_key, is_text};
+
+use crate::column::Batch;
+use crate::{Device, Result};
+
+/// An argument of a function: a column, or one value that stands for every row.
+#[derive(Clone, Debug)]
+pub struct Operand {
+    pub array: ArrayRef,
+    pub scalar: bool,
+}
+
+impl Datum for Operand {
+    fn get(&self) -> (&dyn Array, bool) {
+        (&self.array, self.scalar)
+    }
+}
+
+/// Answers [`Op::Call`] on the CPU. The SQL layer fills it with DataFusion's functions.
+pub trait Functions: Send + Sync {
+    fn call(&self, name: &str, arguments: &[Operand], rows: usize, returns: &DataType) -> Result<ArrayRef>;
+}
+
+/// What a program needs in order to run.
+#[derive(Clone)]
+pub struct Runtime {
+    pub device: Device,
+    pub functions: Arc<dyn Functions>,
+}
+
+/// A graph whose inputs are the columns of a batch, and the nodes that it yields.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Program {
+    pub graph: Graph,
+    pub outputs: Vec<NodeId>,
+}
+
+impl Program {
+    /// The outputs for a batch that is on the runtime's device.
+    pub fn run(&self, runtime: &Runtime, batch: &Batch) -> Result<Batch> {
+        match &runtime.device {
+            Device::Cpu => cpu::run(self, &*runtime.functions, batch),
+            Device::Gpu(gpu) => gpu::run(self, gpu, &*runtime.functions, batch),
+        }
+    }
+
+    pub fn output_type(&self, index: usize) -> &DataType {
+        self.graph.data_type(self.outputs[index])
+    }
+
+    /// The columns that the outputs depend on, in ascending order.
+    pub fn columns_read(&self) -> Vec<usize> {
+        self.graph.columns_read(&self.outputs)
+    }
+
+    /// The same program for a batch that has only `columns`, which are in ascending order.
+    pub fn narrowed(&self, columns: &[usize]) -> Program {
+        let position = |id| columns.binary_search(&self.graph.column(id)?).ok();
+        self.graph.extract(&self.outputs, position)
+    }
+
+    /// Why the GPU cannot run this program, if it cannot.
+    pub fn gpu_obstacle(&self) -> Option<String> {
+        self.graph.gpu_obstacle(&self.outputs)
+    }
+}

@@ -1,0 +1,174 @@
+//! What the CPU twins share. Their loops run over arrays of a fixed number of lanes, which the
+//! compiler turns into whatever vectors the processor has. The order of the additions is the
+//! source's, so the result does not depend on the processor.
+
+use std::borrow::Cow;
+
+use arrow::array::{Array, ArrayRef, AsArray, PrimitiveArray};
+use arrow::buffer::NullBuffer;
+use arrow::datatypes::{ArrowNativeType, ArrowPrimitiveType, Float32Type, Float64Type};
+use num_traits::Float;
+
+pub(crate) const LANES: usize = 16;
+
+/// Compiles `body` for the best instruction set of this processor. What it calls must be
+/// `#[inline(always)]` to gain from that.
+macro_rules! vectorized {
+    ($body:expr) => {
+        pulp::Arch::new().dispatch(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(crate) use vectorized;
+
+/// Runs `body` with `T` as the Rust type of a Float32 or Float64 `data_type`.
+macro_rules! with_real {
+    ($data_type:expr, $T:ident => $body:expr) => {
+        if *$data_type == arrow::datatypes::DataType::Float32 {
+            type $T = f32;
+            $body
+        } else {
+            type $T = f64;
+            $body
+        }
+    };
+}
+pub(crate) use with_real;
+
+pub(crate) trait Real: Float + ArrowNativeType + bytemuck::Pod + faer::traits::ComplexField + Into<f64> {
+    type Arrow: ArrowPrimitiveType<Native = Self>;
+
+    fn of(value: f64) -> Self;
+
+    fn slice(array: &ArrayRef) -> &[Self] {
+        array.as_primitive::<Self::Arrow>().values()
+    }
+
+    fn array(values: Vec<Self>, nulls: Option<NullBuffer>) -> ArrayRef {
+        std::sync::Arc::new(PrimitiveArray::<Self::Arrow>::new(values.into(), nulls))
+    }
+
+    /// The values, with NaN for NULL.
+    fn or_nan(array: &ArrayRef) -> Cow<'_, [Self]> {
+        let mut values = Cow::Borrowed(Self::slice(array));
+        if let Some(nulls) = array.nulls().filter(|nulls| nulls.null_count() > 0) {
+            let values = values.to_mut();
+            for row in (!nulls.inner()).set_indices() {
+                values[row] = <Self as Float>::nan();
+            }
+        }
+        values
+    }
+}
+
+impl Real for f32 {
+    type Arrow = Float32Type;
+
+    #[inline(always)]
+    fn of(value: f64) -> f32 {
+        value as f32
+    }
+}
+
+impl Real for f64 {
+    type Arrow = Float64Type;
+
+    #[inline(always)]
+    fn of(value: f64) -> f64 {
+        value
+    }
+}
+
+#[inline(always)]
+pub(crate) fn sum_lanes<T: Real, const N: usize>(mut lanes: [T; N]) -> T {
+    let mut width = N / 2;
+    while width > 0 {
+        for lane in 0..width {
+            lanes[lane] += lanes[lane + width];
+        }
+        width /= 2;
+    }
+    lanes[0]
+}
+
+#[inline(always)]
+pub(crate) fn sum<T: Real>(values: &[T]) -> T {
+    let (chunks, rest) = values.as_chunks::<{ 4 * LANES }>();
+    let mut lanes = [T::of(0.0); 4 * LANES];
+    for chunk in chunks {
+        for lane in 0..4 * LANES {
+            lanes[lane] += chunk[lane];
+        }
+    }
+    rest.iter().fold(sum_lanes(lanes), |sum, &x| sum + x)
+}
+
+#[inline(always)]
+pub(crate) fn dot<T: Real>(left: &[T], right: &[T]) -> T {
+    let (left, left_rest) = left.as_chunks::<{ 4 * LANES }>();
+    let (right, right_rest) = right.as_chunks::<{ 4 * LANES }>();
+    let mut lanes = [T::of(0.0); 4 * LANES];
+    for (a, b) in left.iter().zip(right) {
+        for lane in 0..4 * LANES {
+            lanes[lane] = Float::mul_add(a[lane], b[lane], lanes[lane]);
+        }
+    }
+    let rest = left_rest.iter().zip(right_rest);
+    rest.fold(sum_lanes(lanes), |sum, (&a, &b)| Float::mul_add(a, b, sum))
+}
+
+/// Adding this to a float of modest size leaves its nearest integer in the low bits.
+const ROUNDER: f64 = (3u64 << 51) as f64;
+
+/// e to a power that is not positive. Unlike the C library's, it has no branch, so loops over it
+/// become vector code. The relative error is below 1e-13.
+#[inline(always)]
+pub(crate) fn exp_of_negative(x: f64) -> f64 {
+    const SMALLEST: f64 = -708.0;
+    let clamped = if x < SMALLEST { SMALLEST } else { x };
+    let rounded = clamped.mul_add(std::f64::consts::LOG2_E, ROUNDER);
+    let rest = (rounded - ROUNDER).mul_add(-std::f64::consts::LN_2, clamped);
+    let mut series = 1.0f64;
+    for term in (1..=12).rev() {
+        series = (rest * (1.0 / f64::from(term))).mul_add(series, 1.0);
+    }
+    let power_of_two = f64::from_bits(rounded.to_bits().wrapping_add(1023) << 52);
+    if x < SMALLEST { 0.0 } else { series * power_of_two }
+}
+
+/// ln(1 + x) for a finite x that is not negative, without a branch.
+#[inline(always)]
+pub(crate) fn ln_one_plus(x: f64) -> f64 {
+    // 1 + x = 2^exponent * mantissa, with the mantissa between 1/√2 and √2.
+    let exponent = (((1.0 + x) * std::f64::consts::SQRT_2).to_bits() >> 52) - 1023;
+    let inverse_power = f64::from_bits((1023 - exponent) << 52);
+    let above_one = x.mul_add(inverse_power, inverse_power - 1.0);
+    let ratio = above_one / (2.0 + above_one);
+    let mut series = 0.0f64;
+    for term in (0..10).rev() {
+        series = series.mul_add(ratio * ratio, 2.0 / f64::from(2 * term + 1));
+    }
+    let exponent = f64::from_bits(ROUNDER.to_bits() + exponent) - ROUNDER;
+    exponent.mul_add(std::f64::consts::LN_2, series * ratio)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_and_ln_match_the_standard_library() {
+        for step in 0..70_000 {
+            let x = f64::from(step) * 0.010_1;
+            let (ours, exact) = (exp_of_negative(-x), (-x).exp());
+            assert!((ours - exact).abs() <= 1e-13 * exact, "exp(-{x})");
+            for y in [x, exact] {
+                let (ours, exact) = (ln_one_plus(y), y.ln_1p());
+                assert!((ours - exact).abs() <= 1e-14 * exact, "ln(1 + {y})");
+            }
+        }
+        assert_eq!(exp_of_negative(-1e300), 0.0);
+    }
+}

@@ -1,0 +1,6 @@
+//! Clustering.
+
+mod kmeans;
+mod seeding;
+
+pub(crate) use kmeans::KMEANS;

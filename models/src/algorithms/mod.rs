@@ -1,0 +1,6 @@
+//! Each algorithm's registry entry and solver.
+
+pub(crate) mod cluster;
+pub(crate) mod linear;
+pub(crate) mod pca;
+pub(crate) mod standardize;

@@ -1,0 +1,226 @@
+//! Binds a model to a relation's columns by name, and lays out PREDICT's and TRANSFORM's results.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::{Float64Array, Int32Array};
+use arrow::datatypes::{DataType, Fields};
+use warpframe_kernels::program::{CastMode, Comparison, Graph, NodeId, NodeMap, Op, Program};
+
+use crate::columns::Kind;
+use crate::model::{Head, Model};
+use crate::names::{Name, numbered, suggestion};
+use crate::options::{self, OptionSpec, Options};
+use crate::{Result, refuse};
+
+const OUTPUT: OptionSpec = OptionSpec {
+    names: &["output"],
+    kind: options::Kind::Text,
+    about: "The name of the prediction column, and the prefix of the others.",
+};
+const THRESHOLD: OptionSpec = OptionSpec {
+    names: &["threshold"],
+    kind: options::Kind::Fraction,
+    about: "Predict the positive class where its probability is at least this.",
+};
+pub const PREDICT_OPTIONS: &[OptionSpec] = &[OUTPUT, THRESHOLD];
+
+#[derive(Clone, Debug)]
+pub enum Application {
+    /// With [`PREDICT_OPTIONS`].
+    Predict(Options),
+    Transform,
+    /// What a transformer or clusterer gives when it is called on a relation.
+    Call,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum OutputColumn {
+    /// The relation's column at this position, unchanged.
+    Kept(usize),
+    /// A new value in the place of the relation's column at this position.
+    Replaced(usize),
+    Added(String),
+}
+
+/// A program over a relation's columns, with one output for each of `columns`.
+#[derive(Debug)]
+pub struct Applied {
+    pub program: Program,
+    pub columns: Vec<OutputColumn>,
+}
+
+/// A graph over a relation's columns, into which a model's nodes are copied.
+pub(crate) struct Binding<'a> {
+    model: &'a Model,
+    fields: &'a Fields,
+    /// `None` for a name that more than one column has.
+    positions: HashMap<&'a str, Option<usize>, ahash::RandomState>,
+    pub graph: Graph,
+    pub columns: Vec<NodeId>,
+}
+
+impl<'a> Binding<'a> {
+    pub fn new(model: &'a Model, fields: &'a Fields) -> Self {
+        let (mut graph, mut positions) = (Graph::default(), HashMap::default());
+        let column = |(position, field): (usize, &'a arrow::datatypes::FieldRef)| {
+            let name = positions.entry(field.name().as_str());
+            name.and_modify(|earlier| *earlier = None).or_insert(Some(position));
+            graph.input(position, field.data_type().clone())
+        };
+        let columns = fields.iter().enumerate().map(column).collect();
+        Binding { model, fields, positions, graph, columns }
+    }
+
+    fn names(&self) -> impl Iterator<Item = &'a str> + Clone + use<'a> {
+        self.fields.iter().map(|field| field.name().as_str())
+    }
+
+    /// The relation's column for one of the model's inputs. It may differ in case, unless the
+    /// model has an input of that very name too.
+    fn position(&self, name: &str) -> Result<Option<usize>> {
+        if let Some(&Some(position)) = self.positions.get(name) {
+            return Ok(Some(position));
+        }
+        let mut matches = Name::bare(name).matches(self.names());
+        matches.retain(|&position| {
+            let found = self.fields[position].name();
+            found == name || !self.model.inputs.contains(found)
+        });
+        match matches[..] {
+            [_, _, ..] => refuse!("the model needs column \"{name}\", and more than one has that name"),
+            _ => Ok(matches.pop()),
+        }
+    }
+
+    /// Copies some of the model's outputs. Only the inputs that they read need be there.
+    pub fn bind(&mut self, outputs: &[NodeId]) -> Result<Vec<NodeId>> {
+        let trained = &self.model.program.graph;
+        let mut copies = NodeMap::default();
+        for id in trained.reachable(outputs, |_| false) {
+            if let Op::Input(input) = trained[id].op {
+                copies.insert(id, self.conform(&self.model.inputs[input], trained.data_type(id))?);
+            }
+        }
+        Ok(self.graph.import(trained, outputs, &mut copies))
+    }
+
+    fn conform(&mut self, name: &str, trained: &DataType) -> Result<NodeId> {
+        let Some(position) = self.position(name)? else {
+            refuse!("the model needs column \"{name}\", which is missing{}", suggestion(name, self.names()));
+        };
+        let (column, given) = (self.columns[position], self.fields[position].data_type());
+        let (was, is) = (Kind::of(trained), Kind::of(given));
+        if was.description() != is.description() && !given.is_null() {
+            refuse!(
+                "column \"{name}\" was {} in training ({trained}), but is {} now ({given})",
+                was.description(),
+                is.description()
+            );
+        }
+        // Elements are read from any kind of list, and a column that had no type has none to keep.
+        if is == Kind::Vector || trained.is_null() {
+            return Ok(column);
+        }
+        let mode = CastMode::Conform { column: name.into() };
+        Ok(self.graph.add(Op::Cast(mode), &[column], trained.clone()))
+    }
+
+    fn transform(mut self, names: &[String], dropped: &[String]) -> Result<Applied> {
+        let mut outputs: Vec<Option<(OutputColumn, NodeId)>> = self.kept().map(Some).collect();
+        for name in dropped {
+            if let Some(position) = self.position(name)? {
+                outputs[position] = None;
+            }
+        }
+        let inputs: std::collections::HashSet<&String> = self.model.inputs.iter().collect();
+        for (name, node) in names.iter().zip(self.bind(&self.model.program.outputs)?) {
+            match self.position(name)? {
+                Some(at) if inputs.contains(name) => outputs[at] = Some((OutputColumn::Replaced(at), node)),
+                Some(at) if outputs[at].is_some() && self.fields[at].name() == name => {
+                    refuse!("the relation already has a column \"{name}\", which {} adds", self.model.algorithm)
+                }
+                _ => outputs.push(Some((OutputColumn::Added(name.clone()), node))),
+            }
+        }
+        Ok(self.finish(outputs.into_iter().flatten()))
+    }
+
+    fn kept(&self) -> impl Iterator<Item = (OutputColumn, NodeId)> {
+        (0..).map(OutputColumn::Kept).zip(self.columns.iter().copied())
+    }
+
+    fn append(self, added: Vec<(String, NodeId)>, advice: &str) -> Result<Applied> {
+        if let Some((name, _)) = added.iter().find(|(name, _)| self.positions.contains_key(&**name)) {
+            refuse!("the relation already has a column \"{name}\"; {advice}");
+        }
+        let added = added.into_iter().map(|(name, node)| (OutputColumn::Added(name), node));
+        Ok(self.finish(self.kept().chain(added)))
+    }
+
+    fn finish(&self, outputs: impl Iterator<Item = (OutputColumn, NodeId)>) -> Applied {
+        let (columns, nodes): (Vec<_>, Vec<_>) = outputs.unzip();
+        let program = self.graph.program(&nodes);
+        Applied { program, columns }
+    }
+
+    fn predict(mut self, options: &Options) -> Result<Applied> {
+        let (model, threshold) = (self.model, options.number(&THRESHOLD));
+        if threshold.is_some() && !matches!(model.head, Head::Classifier { positive: Some(_), .. }) {
+            refuse!("threshold is for classifiers of two classes");
+        }
+        let has_target = usize::from(!matches!(model.head, Head::Clusterer));
+        let outputs = self.bind(&model.program.outputs[..model.program.outputs.len() - has_target])?;
+        let (prediction, others): (NodeId, Vec<(String, NodeId)>) = match &model.head {
+            Head::Classifier { labels, texts, positive } => {
+                let names = numbered(texts.iter().map(|text| format!("probability_{}", as_suffix(text))));
+                let mut others: Vec<_> = names.into_iter().zip(outputs.iter().copied()).collect();
+                others.extend(positive.map(|class| ("probability".to_owned(), outputs[class])));
+                let class = match positive.zip(threshold) {
+                    Some((class, threshold)) => at_least(&mut self.graph, outputs[class], threshold, class as i32),
+                    None => outputs[texts.len()],
+                };
+                let label_type = labels.0.data_type().clone();
+                (self.graph.add(Op::Pick(labels.clone()), &[class], label_type), others)
+            }
+            Head::Clusterer => (outputs[0], vec![("distance".into(), outputs[1])]),
+            _ => (outputs[0], Vec::new()),
+        };
+        let output = options.text(&OUTPUT);
+        let prefix = output.as_ref().map_or(String::new(), |output| format!("{output}_"));
+        let others = others.into_iter().map(|(name, node)| (format!("{prefix}{name}"), node));
+        let first = (output.unwrap_or("prediction".into()), prediction);
+        self.append([first].into_iter().chain(others).collect(), "give the new ones another name with output => '...'")
+    }
+}
+
+/// Class `positive` where its probability reaches the threshold, and the other of two elsewhere.
+fn at_least(graph: &mut Graph, probability: NodeId, threshold: f64, positive: i32) -> NodeId {
+    let threshold = graph.literal(Arc::new(Float64Array::from(vec![threshold])));
+    let reached = graph.compare(Comparison::GreaterOrEqual, probability, threshold);
+    let [yes, no] = [positive, 1 - positive].map(|class| graph.literal(Arc::new(Int32Array::from(vec![class]))));
+    graph.choose(reached, yes, no)
+}
+
+fn as_suffix(label: &str) -> String {
+    let plain = |c: char| if c.is_alphanumeric() { c } else { '_' };
+    label.to_lowercase().chars().map(plain).collect()
+}
+
+impl Model {
+    pub fn apply(&self, how: &Application, fields: &Fields) -> Result<Applied> {
+        let mut binding = Binding::new(self, fields);
+        match (how, &self.head) {
+            (Application::Predict(_), Head::Transformer { .. }) => {
+                refuse!("the model is a transformer ({}); use TRANSFORM", self.algorithm)
+            }
+            (_, Head::Transformer { names, dropped }) => binding.transform(names, dropped),
+            (Application::Predict(options), _) => binding.predict(options),
+            (Application::Call, Head::Clusterer) => {
+                let cluster = binding.bind(&self.program.outputs[..1])?[0];
+                binding.append(vec![("prediction".into(), cluster)], "rename it first")
+            }
+            _ => refuse!("the model is not a transformer ({}); use PREDICT", self.algorithm),
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! Warpframe's algorithms and what surrounds them: options, features, pipelines, fitted models
+//! and their metrics. A solver here never sees a row: it sends passes to a dataset.
+
+mod algorithms;
+mod apply;
+mod categories;
+mod columns;
+mod evaluate;
+mod features;
+mod linalg;
+mod metrics;
+mod model;
+pub mod names;
+pub mod options;
+pub mod pipeline;
+pub mod registry;
+mod statistics;
+mod target;
+
+pub use apply::{Application, Applied, OutputColumn, PREDICT_OPTIONS};
+pub use evaluate::Evaluation;
+pub use model::{Model, Parameter};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The statement or the data breaks a rule; the text says which.
+    #[error("{0}")]
+    Invalid(String),
+    #[error(transparent)]
+    Kernel(#[from] warpframe_kernels::Error),
+    #[error(transparent)]
+    Arrow(#[from] arrow::error::ArrowError),
+}
+
+/// Returns an [`Error::Invalid`] with a formatted message.
+macro_rules! refuse {
+    ($($message:tt)*) => {
+        return Err($crate::Error::Invalid(format!($($message)*)))
+    };
+}
+pub(crate) use refuse;

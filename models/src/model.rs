@@ -1,0 +1,113 @@
+//! A fitted model: one row program from raw columns to results, whatever device it came from.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray};
+use serde::{Deserialize, Serialize};
+use warpframe_kernels::program::{Constant, Program};
+
+use crate::Result;
+use crate::names::numbered;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Model {
+    pub(crate) algorithm: String,
+    /// The names of the program's input columns.
+    pub(crate) inputs: Vec<String>,
+    /// Its outputs are those of the algorithm's task; then, if there is one, the target.
+    pub(crate) program: Program,
+    pub(crate) head: Head,
+    pub(crate) steps: Vec<FittedStep>,
+}
+
+/// How to read the program's outputs.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Head {
+    Transformer {
+        /// One for each output. An input's name means that the output takes its place.
+        names: Vec<String>,
+        /// Inputs that do not pass through.
+        dropped: Vec<String>,
+    },
+    Clusterer,
+    Regressor {
+        target: String,
+    },
+    Classifier {
+        labels: Constant,
+        texts: Vec<String>,
+        positive: Option<usize>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct FittedStep {
+    pub algorithm: String,
+    pub features: Vec<Arc<str>>,
+    pub parameters: Vec<Parameter>,
+}
+
+/// Something learned, under scikit-learn's name for it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Parameter {
+    name: String,
+    /// Whether the rows are numbered, as clusters, components and classes are.
+    indexed: bool,
+    /// Whether a row has one value for each feature, or just one.
+    by_feature: bool,
+    rows: Vec<Vec<f64>>,
+}
+
+impl Parameter {
+    fn new(name: &str, indexed: bool, by_feature: bool, rows: Vec<Vec<f64>>) -> Parameter {
+        Parameter { name: name.into(), indexed, by_feature, rows }
+    }
+
+    pub(crate) fn scalar(name: &str, value: f64) -> Parameter {
+        Parameter::new(name, false, false, vec![vec![value]])
+    }
+
+    pub(crate) fn by_feature(name: &str, values: impl IntoIterator<Item = f64>) -> Parameter {
+        Parameter::new(name, false, true, vec![values.into_iter().collect()])
+    }
+
+    pub(crate) fn by_index(name: &str, values: impl IntoIterator<Item = f64>) -> Parameter {
+        Parameter::new(name, true, false, values.into_iter().map(|value| vec![value]).collect())
+    }
+
+    pub(crate) fn matrix(name: &str, rows: Vec<Vec<f64>>) -> Parameter {
+        Parameter::new(name, true, true, rows)
+    }
+}
+
+impl Model {
+    pub fn algorithm(&self) -> &str {
+        &self.algorithm
+    }
+
+    /// Rows of `step`, `parameter`, `index`, `feature` and `value`.
+    pub fn parameters(&self) -> Result<RecordBatch> {
+        let step_names = numbered(self.steps.iter().map(|step| step.algorithm.clone()));
+        let mut rows = Vec::new();
+        for (step, step_name) in self.steps.iter().zip(&step_names) {
+            for parameter in &step.parameters {
+                for (index, values) in (0..).zip(&parameter.rows) {
+                    rows.extend(values.iter().zip(&step.features).map(|(&value, feature)| {
+                        let index: Option<i64> = parameter.indexed.then_some(index);
+                        let feature = parameter.by_feature.then_some(&**feature);
+                        (step_name, &parameter.name, index, feature, value)
+                    }));
+                }
+            }
+        }
+        let rows = rows.iter();
+        let columns: [(&str, ArrayRef, bool); 5] = [
+            ("step", Arc::new(StringArray::from_iter_values(rows.clone().map(|row| row.0))), false),
+            ("parameter", Arc::new(StringArray::from_iter_values(rows.clone().map(|row| row.1))), false),
+            ("index", Arc::new(Int64Array::from_iter(rows.clone().map(|row| row.2))), true),
+            ("feature", Arc::new(StringArray::from_iter(rows.clone().map(|row| row.3))), true),
+            ("value", Arc::new(Float64Array::from_iter_values(rows.map(|row| row.4))), false),
+        ];
+        Ok(RecordBatch::try_from_iter_with_nullable(columns)?)
+    }
+}

@@ -1,0 +1,93 @@
+//! CACHE TABLE: a snapshot that stays on the device that it was made on.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::catalog::{SchemaProvider, Session, TableProvider};
+use datafusion::common::{Result, plan_err};
+use datafusion::execution::memory_pool::MemoryReservation;
+use datafusion::logical_expr::{Expr, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use warpframe_kernels::Device;
+use warpframe_kernels::column::Batch;
+
+use crate::operators::{CachedScan, Exec};
+
+#[derive(Debug)]
+pub(crate) struct Snapshot {
+    pub batches: Vec<Batch>,
+    pub device: Device,
+    pub _host_memory: MemoryReservation,
+}
+
+#[derive(Debug)]
+pub(crate) struct CachedTable {
+    pub schema: SchemaRef,
+    pub snapshot: Arc<Snapshot>,
+    /// For each column, whether it came from a transformer that was fitted and then forgotten.
+    pub fitted: Vec<bool>,
+    /// The table that this one stands in for, until UNCACHE.
+    pub original: Option<Arc<dyn TableProvider>>,
+}
+
+impl CachedTable {
+    pub fn of(table: &Arc<dyn TableProvider>) -> Option<&CachedTable> {
+        table.downcast_ref()
+    }
+}
+
+/// A table's place in the catalog.
+#[derive(Clone, Debug)]
+pub(crate) struct TableSlot {
+    pub schema: Arc<dyn SchemaProvider>,
+    pub name: String,
+}
+
+impl TableSlot {
+    pub async fn get(&self) -> Result<Option<Arc<dyn TableProvider>>> {
+        self.schema.table(&self.name).await
+    }
+
+    pub fn set(&self, table: Option<Arc<dyn TableProvider>>) -> Result<()> {
+        self.schema.deregister_table(&self.name)?;
+        if let Some(table) = table {
+            self.schema.register_table(self.name.clone(), table)?;
+        }
+        Ok(())
+    }
+
+    /// Drops the snapshot, and brings back the table that it stood in for.
+    pub async fn uncache(&self, if_exists: bool) -> Result<()> {
+        match self.get().await?.as_ref().and_then(CachedTable::of) {
+            Some(cached) => self.set(cached.original.clone()),
+            None if if_exists => Ok(()),
+            None => plan_err!("table \"{}\" is not cached", self.name),
+        }
+    }
+}
+
+#[async_trait]
+impl TableProvider for CachedTable {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        _state: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _filters: &[Expr],
+        _limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let columns = projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect());
+        let schema = Arc::new(self.schema.project(&columns)?);
+        let snapshot = self.snapshot.clone();
+        let device = snapshot.device.clone();
+        Ok(Arc::new(Exec::new(Arc::new(CachedScan { snapshot, columns }), None, schema).on(device)))
+    }
+}

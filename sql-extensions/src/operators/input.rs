@@ -1,0 +1,148 @@
+//! Reads an operator's input: directly from one of ours, or from any other node by way of the host.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef};
+use datafusion::arrow::compute::concat;
+use datafusion::arrow::datatypes::Schema;
+use datafusion::common::runtime::SpawnedTask;
+use datafusion::common::{DataFusionError, Result, internal_datafusion_err};
+use datafusion::execution::TaskContext;
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
+use datafusion::physical_plan::ExecutionPlan;
+use futures::{StreamExt, TryStreamExt, stream};
+use rayon::prelude::*;
+use warpframe_kernels::column::{Batch, device_bits};
+
+use super::{Batches, Demand, Exec, Run, Upload, row_bytes, transfers};
+use crate::external;
+
+/// DataFusion's small batches are joined into ones of about this size.
+const CHUNK_BYTES: usize = 32 << 20;
+/// Keeps the bytes of a chunk's strings within 32-bit offsets.
+const MOST_VARIABLE_WIDTH_ROWS: usize = 1 << 16;
+
+pub(crate) struct Input {
+    pub plan: Option<Arc<dyn ExecutionPlan>>,
+    pub partition: usize,
+    pub context: Arc<TaskContext>,
+}
+
+/// All of an input, and the claim on the host memory that it takes.
+pub(super) struct Collected {
+    pub batches: Vec<Batch>,
+    pub host_memory: MemoryReservation,
+}
+
+impl Input {
+    pub(super) fn plan(&self) -> Result<&Arc<dyn ExecutionPlan>> {
+        self.plan.as_ref().ok_or_else(|| internal_datafusion_err!("a source has no input"))
+    }
+
+    /// The batches of this partition.
+    pub(super) fn stream(&self, run: &Arc<Run>, demand: Demand) -> Batches {
+        let batches = self.plan().and_then(|plan| {
+            let batches = raw(plan, self.partition, &self.context, demand)?;
+            Ok(if plan.is::<Exec>() { batches } else { in_chunks(batches, &plan.schema(), run.clone()) })
+        });
+        batches.unwrap_or_else(|error| stream::iter([Err(error)]).boxed())
+    }
+
+    /// The batches of all partitions, in order. Where DataFusion cut the rows into partitions and
+    /// batches depends on the number of threads, so its cuts are replaced by fixed ones.
+    pub(super) async fn collect(&self, run: &Arc<Run>) -> Result<Collected> {
+        let plan = self.plan()?;
+        let host_memory = MemoryConsumer::new("warpframe").register(self.context.memory_pool());
+        let partitions = plan.properties().partitioning.partition_count();
+        if partitions == 1 {
+            let batches = hold(self.stream(run, Demand::AllAtOnce), &host_memory).await?;
+            return Ok(Collected { batches, host_memory });
+        }
+
+        let upload = plan.downcast_ref::<Exec>().filter(|exec| exec.operator_as::<Upload>().is_some());
+        let source = upload.and_then(|exec| exec.input.as_ref()).unwrap_or(plan);
+        let mut tasks = Vec::new();
+        for partition in 0..partitions {
+            let (batches, claim) = (raw(source, partition, &self.context, Demand::AllAtOnce)?, host_memory.new_empty());
+            tasks.push(SpawnedTask::spawn(async move { hold(batches, &claim).await }));
+        }
+        let joined = stream::iter(tasks).then(|task| async {
+            let batches =
+                task.join_unwind().await.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))??;
+            Ok::<_, DataFusionError>(stream::iter(batches.into_iter().map(Ok)))
+        });
+        let mut batches = joined.try_flatten().boxed();
+        if !source.downcast_ref::<Exec>().is_some_and(Exec::yields_device_batches) {
+            batches = in_chunks(batches, &plan.schema(), run.clone());
+        }
+        if let Some(upload) = upload {
+            batches = transfers::upload(batches, upload.run(0, &self.context, Demand::AllAtOnce));
+        }
+        let batches = hold(batches, &host_memory).await?;
+        Ok(Collected { batches, host_memory })
+    }
+}
+
+fn raw(plan: &Arc<dyn ExecutionPlan>, partition: usize, context: &Arc<TaskContext>, demand: Demand) -> Result<Batches> {
+    Ok(match plan.downcast_ref::<Exec>() {
+        Some(exec) => exec.batches(partition, context, demand),
+        None => plan.execute(partition, context.clone())?.map_ok(Batch::from).boxed(),
+    })
+}
+
+async fn hold(mut batches: Batches, memory: &MemoryReservation) -> Result<Vec<Batch>> {
+    let mut held = Vec::new();
+    while let Some(batch) = batches.try_next().await? {
+        memory.try_grow(batch.host_bytes())?;
+        held.push(batch);
+    }
+    Ok(held)
+}
+
+fn chunk_rows(schema: &Schema) -> usize {
+    let rows = CHUNK_BYTES / row_bytes(schema);
+    let fixed = schema.fields().iter().all(|field| device_bits(field.data_type()).is_some());
+    let most = if fixed { usize::MAX } else { MOST_VARIABLE_WIDTH_ROWS };
+    rows.next_power_of_two().clamp(8192, most)
+}
+
+/// Recuts host batches so that all but the last have the same number of rows.
+fn in_chunks(batches: Batches, schema: &Schema, run: Arc<Run>) -> Batches {
+    let size = chunk_rows(schema);
+    let start = (batches.fuse(), None::<Batch>);
+    let chunks = stream::try_unfold(start, move |(mut batches, mut waiting)| {
+        let run = run.clone();
+        async move {
+            let (mut parts, mut rows) = (Vec::new(), 0);
+            while rows < size {
+                let next = match waiting.take() {
+                    Some(rest) => Some(rest),
+                    None => batches.try_next().await?,
+                };
+                let Some(batch) = next else { break };
+                let (arrays, taken) = (batch.arrays().map_err(external)?, batch.rows.min(size - rows));
+                if taken < batch.rows {
+                    let rest = arrays.iter().map(|array| array.slice(taken, batch.rows - taken));
+                    waiting = Some(Batch::of_arrays(batch.rows - taken, rest));
+                }
+                parts.push(arrays.iter().map(|array| array.slice(0, taken)).collect::<Vec<_>>());
+                rows += taken;
+            }
+            let arrays = match parts.len() {
+                _ if rows == 0 => return Ok(None),
+                1 => parts.remove(0),
+                _ => run.blocking(move |_| join(&parts)).await?,
+            };
+            Ok(Some((Batch::of_arrays(rows, arrays), (batches, waiting))))
+        }
+    });
+    chunks.boxed()
+}
+
+fn join(parts: &[Vec<ArrayRef>]) -> Result<Vec<ArrayRef>> {
+    let column = |column: usize| {
+        let pieces: Vec<&dyn Array> = parts.iter().map(|part| part[column].as_ref()).collect();
+        Ok(concat(&pieces)?)
+    };
+    (0..parts[0].len()).into_par_iter().map(column).collect()
+}

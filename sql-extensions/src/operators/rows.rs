@@ -1,0 +1,126 @@
+//! Filters, projections and stored models: a row program, after an optional condition.
+
+use std::sync::Arc;
+
+use warpframe_kernels::column::Batch;
+use warpframe_kernels::program::{NodeMap, Op, Program, Runtime};
+
+use super::{Batches, Demand, Flow, Input, Operator, Run};
+use crate::external;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Rows {
+    condition: Option<Program>,
+    program: Program,
+    /// What the programs came from, in order.
+    steps: Vec<String>,
+    applies_model: bool,
+}
+
+impl Rows {
+    pub fn new(condition: Option<Program>, program: Program, step: String) -> Rows {
+        Rows { condition, program, steps: vec![step], applies_model: false }
+    }
+
+    pub fn of_model(program: Program, step: String) -> Rows {
+        Rows { applies_model: true, ..Rows::new(None, program, step) }
+    }
+
+    pub fn filters(&self) -> bool {
+        self.condition.is_some()
+    }
+
+    /// Whether it only picks columns and repeats constants, which no device does better.
+    pub fn computes_nothing(&self) -> bool {
+        let Program { graph, outputs } = &self.program;
+        !self.filters() && outputs.iter().all(|&id| matches!(graph[id].op, Op::Input(_) | Op::Literal(_)))
+    }
+
+    /// Whether its outputs are exactly these columns of its input.
+    pub fn keeps_columns(&self, columns: &[usize]) -> bool {
+        let outputs = self.program.outputs.iter().map(|&id| self.program.graph.column(id));
+        outputs.eq(columns.iter().copied().map(Some))
+    }
+
+    /// One operator for `self` and then `next`, which must not filter. What `next` does not read
+    /// is no longer computed.
+    pub fn then(&self, next: &Rows) -> Rows {
+        let (mut graph, upper) = (self.program.graph.clone(), &next.program);
+        let inputs = upper.graph.reachable(&upper.outputs, |_| false).into_iter();
+        let mut copies: NodeMap = (inputs.filter_map(|id| Some((id, upper.graph.column(id)?))))
+            .map(|(id, column)| (id, self.program.outputs[column]))
+            .collect();
+        let outputs = graph.import(&upper.graph, &upper.outputs, &mut copies);
+        Rows {
+            condition: self.condition.clone(),
+            program: graph.program(&outputs),
+            steps: [&self.steps[..], &next.steps].concat(),
+            applies_model: self.applies_model || next.applies_model,
+        }
+    }
+
+    pub fn columns_read(&self) -> Vec<usize> {
+        let mut columns: Vec<usize> = self.programs().flat_map(Program::columns_read).collect();
+        columns.sort_unstable();
+        columns.dedup();
+        columns
+    }
+
+    /// The same work on an input that has only `columns`, which are in ascending order.
+    pub fn narrowed(&self, columns: &[usize]) -> Rows {
+        Rows {
+            condition: self.condition.as_ref().map(|condition| condition.narrowed(columns)),
+            program: self.program.narrowed(columns),
+            ..self.clone()
+        }
+    }
+
+    /// Keeps only these outputs.
+    pub fn selecting(&self, outputs: &[usize]) -> Rows {
+        let outputs: Vec<_> = outputs.iter().map(|&output| self.program.outputs[output]).collect();
+        Rows { program: self.program.graph.program(&outputs), ..self.clone() }
+    }
+
+    fn programs(&self) -> impl Iterator<Item = &Program> {
+        self.condition.iter().chain([&self.program])
+    }
+
+    fn apply(&self, runtime: &Runtime, batch: Batch) -> warpframe_kernels::Result<Batch> {
+        let Some(condition) = &self.condition else {
+            return self.program.run(runtime, &batch);
+        };
+        let (mask, columns) = (condition.run(runtime, &batch)?, self.program.columns_read());
+        let kept = batch.project(&columns).filter(&runtime.device, &mask.columns[0])?;
+        drop(batch);
+        self.program.narrowed(&columns).run(runtime, &kept)
+    }
+}
+
+impl Operator for Rows {
+    fn name(&self) -> &'static str {
+        "RowProgramExec"
+    }
+
+    fn details(&self) -> String {
+        format!("steps=[{}]", self.steps.join(" |> "))
+    }
+
+    fn flow(&self) -> Flow {
+        Flow::Streaming
+    }
+
+    fn effort(&self) -> f64 {
+        f64::from(u8::from(self.applies_model))
+    }
+
+    fn gpu_obstacle(&self) -> Option<String> {
+        self.programs().find_map(Program::gpu_obstacle)
+    }
+
+    fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
+        // Rows that a filter will drop should never all be in memory.
+        let demand = if self.filters() { Demand::OneAtATime } else { run.demand };
+        let batches = input.stream(&run, demand);
+        run.map(batches, move |run, batch| self.apply(&run.runtime, batch).map_err(external))
+    }
+}

@@ -1,0 +1,64 @@
+//! The operators that move batches across the bus, so that EXPLAIN shows each crossing.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use warpframe_kernels::column::Batch;
+
+use super::{Batches, Flow, Input, Operator, Run};
+use crate::external;
+
+/// A large batch is downloaded in parts of about this many values, so that a consumer who stops
+/// early, or writes as it reads, does not need all of it on the host.
+const DOWNLOAD_VALUES: usize = 8 << 20;
+
+#[derive(Debug)]
+pub(crate) struct Upload;
+
+impl Operator for Upload {
+    fn name(&self) -> &'static str {
+        "UploadExec"
+    }
+
+    fn flow(&self) -> Flow {
+        Flow::Streaming
+    }
+
+    fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
+        upload(input.stream(&run, run.demand), run)
+    }
+}
+
+pub(super) fn upload(batches: Batches, run: Arc<Run>) -> Batches {
+    run.map(batches, |run, batch| batch.upload(run.gpu()?).map_err(external))
+}
+
+#[derive(Debug)]
+pub(crate) struct Download;
+
+impl Operator for Download {
+    fn name(&self) -> &'static str {
+        "DownloadExec"
+    }
+
+    fn flow(&self) -> Flow {
+        Flow::Streaming
+    }
+
+    fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
+        download(input.stream(&run, run.demand), run)
+    }
+}
+
+pub(super) fn download(batches: Batches, run: Arc<Run>) -> Batches {
+    let size = (DOWNLOAD_VALUES / run.schema.fields().len().max(1)).next_power_of_two().max(32);
+    let parts = batches.map_ok(move |batch| {
+        let (batch, run): (Arc<Batch>, _) = (Arc::new(batch), run.clone());
+        stream::iter((0..batch.rows).step_by(size)).then(move |first| {
+            let (batch, run) = (batch.clone(), run.clone());
+            let rows = size.min(batch.rows - first);
+            async move { run.blocking(move |run| batch.download_rows(run.gpu()?, first, rows).map_err(external)).await }
+        })
+    });
+    parts.try_flatten().boxed()
+}

@@ -1,0 +1,160 @@
+//! The last physical rule. It cuts the plan into stretches, each a leaf and the row-wise and
+//! learning operators above it, and gives each stretch to a device.
+
+mod choice;
+mod explain;
+mod parquet;
+mod rebuild;
+mod stretch;
+
+use std::sync::Arc;
+
+use datafusion::common::config::ConfigOptions;
+use datafusion::common::{Result, plan_err};
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
+
+pub(crate) use explain::Explaining;
+use explain::OnCpu;
+use stretch::Stretch;
+
+use crate::devices::Devices;
+use crate::{DeviceChoice, Settings};
+
+type Plan = Arc<dyn ExecutionPlan>;
+type Rule = Arc<dyn PhysicalOptimizerRule + Send + Sync>;
+
+/// Operators that only read, write or pass rows on. They are no fall-back.
+const PLUMBING: &[&str] = &[
+    "AnalyzeExec",
+    "CoalescePartitionsExec",
+    "CooperativeExec",
+    "DataSinkExec",
+    "DataSourceExec",
+    "DmlResultExec",
+    "EmptyExec",
+    "ExplainExec",
+    "GlobalLimitExec",
+    "LazyMemoryExec",
+    "LocalLimitExec",
+    "PlaceholderRowExec",
+    "RepartitionExec",
+    "StreamingTableExec",
+];
+
+/// DataFusion's rules, and then ours.
+pub(crate) fn physical_rules(devices: Arc<Devices>) -> Vec<Rule> {
+    let adjust = |rule: Rule| match rule.name() {
+        "ProjectionPushdown" => Arc::new(UnlessOnGpu(rule)),
+        _ => rule,
+    };
+    let rules = PhysicalOptimizer::new().rules.into_iter().map(adjust);
+    rules.chain([Arc::new(Placement { devices }) as Rule]).collect()
+}
+
+/// Pushing expressions into a source would hide them from the GPU.
+#[derive(Debug)]
+struct UnlessOnGpu(Rule);
+
+impl PhysicalOptimizerRule for UnlessOnGpu {
+    fn optimize(&self, plan: Plan, config: &ConfigOptions) -> Result<Plan> {
+        match Settings::of(config).effective_device() {
+            DeviceChoice::Gpu => Ok(plan),
+            _ => self.0.optimize(plan, config),
+        }
+    }
+
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn schema_check(&self) -> bool {
+        self.0.schema_check()
+    }
+}
+
+#[derive(Debug)]
+struct Placement {
+    devices: Arc<Devices>,
+}
+
+impl PhysicalOptimizerRule for Placement {
+    fn optimize(&self, plan: Plan, config: &ConfigOptions) -> Result<Plan> {
+        let placer = Placer {
+            devices: &self.devices,
+            config,
+            settings: Settings::of(config),
+            explaining: config.extensions.get::<Explaining>().copied(),
+        };
+        placer.place(plan, Consumer::AnyPartitions)
+    }
+
+    fn name(&self) -> &str {
+        "warpframe_placement"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+}
+
+/// What the node above a stretch needs of it.
+#[derive(Clone, Copy, PartialEq)]
+enum Consumer {
+    AnyPartitions,
+    /// It was planned for a number of partitions, and gets that number.
+    SamePartitions,
+}
+
+struct Placer<'a> {
+    devices: &'a Devices,
+    config: &'a ConfigOptions,
+    settings: Settings,
+    explaining: Option<Explaining>,
+}
+
+impl Placer<'_> {
+    fn place(&self, plan: Plan, consumer: Consumer) -> Result<Plan> {
+        let stretch = Stretch::ending_at(plan, self)?;
+        let choice = self.choose(&stretch)?;
+        self.rebuild(stretch, &choice, consumer)
+    }
+
+    /// Places what is below an operator that only DataFusion has.
+    fn place_foreign(&self, plan: Plan) -> Result<Plan> {
+        let merges = matches!(plan.name(), "AnalyzeExec" | "CoalescePartitionsExec" | "RepartitionExec");
+        let consumer = if merges { Consumer::AnyPartitions } else { Consumer::SamePartitions };
+        let children = plan.children().into_iter().map(|child| self.place(child.clone(), consumer));
+        let children = children.collect::<Result<_>>()?;
+        let plan = replace_children_if_necessary(plan, children)?;
+        match PLUMBING.contains(&plan.name()) {
+            true if plan.children().is_empty() => Ok(self.annotated(plan, "it reads its source on the host")),
+            true => Ok(self.plumbing(plan)),
+            false => self.fallen_back(plan, "there is no GPU operator for it"),
+        }
+    }
+
+    fn annotated(&self, plan: Plan, reason: &str) -> Plan {
+        let visible = self.explaining.is_some() && plan.name() != "AnalyzeExec";
+        if visible { Arc::new(OnCpu::new(plan, reason)) } else { plan }
+    }
+
+    fn plumbing(&self, plan: Plan) -> Plan {
+        self.annotated(plan, "it only passes host batches on")
+    }
+
+    fn fallen_back(&self, plan: Plan, reason: &str) -> Result<Plan> {
+        self.allow_fall_back(plan.name(), reason)?;
+        Ok(self.annotated(plan, reason))
+    }
+
+    /// Plain EXPLAIN shows the fall-backs that would be errors, so that all can be seen at once.
+    fn allow_fall_back(&self, operator: &str, reason: &str) -> Result<()> {
+        if self.settings.require_gpu && self.explaining != Some(Explaining::PlanOnly) {
+            return plan_err!("warpframe.require_gpu is on, but {operator} would run on the CPU: {reason}");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,200 @@
+//! Builds a stretch again from the bottom up, with each operator on its device and a transfer
+//! wherever the device changes.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use datafusion::common::Result;
+use datafusion::physical_expr::Partitioning;
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
+use datafusion::physical_plan::limit::LocalLimitExec;
+use datafusion::physical_plan::repartition::RepartitionExec;
+use warpframe_kernels::Device;
+use warpframe_kernels::gpu::Gpu;
+
+use super::choice::Choice;
+use super::stretch::{Leaf, Step, Stretch, only_shuffles, step_of};
+use super::{Consumer, Placer, Plan};
+use crate::expressions::Unlowerable;
+use crate::operators::{Download, Exec, Operator, ParquetScan, Rows, Upload};
+
+enum Link {
+    Ours(Step),
+    /// DataFusion's operator stays, for this reason.
+    Foreign(Plan, String),
+    /// The limit that a filter had.
+    Limit(usize),
+}
+
+fn as_rows(operator: &dyn Operator) -> Option<&Rows> {
+    (operator as &dyn Any).downcast_ref()
+}
+
+fn partitions(plan: &Plan) -> usize {
+    plan.properties().partitioning.partition_count()
+}
+
+fn gpu_holding(plan: &Plan) -> Option<Gpu> {
+    match &plan.downcast_ref::<Exec>().filter(|exec| exec.yields_device_batches())?.device {
+        Device::Gpu(gpu) => Some(gpu.clone()),
+        Device::Cpu => None,
+    }
+}
+
+/// The plan, with its output on `device`.
+fn moved_to(plan: Plan, device: &Device) -> Plan {
+    let (transfer, gpu): (Arc<dyn Operator>, _) = match (gpu_holding(&plan), device) {
+        (None, Device::Gpu(gpu)) => (Arc::new(Upload), gpu.clone()),
+        (Some(gpu), Device::Cpu) => (Arc::new(Download), gpu),
+        _ => return plan,
+    };
+    let schema = plan.schema();
+    Arc::new(Exec::new(transfer, Some(plan), schema).on(Device::Gpu(gpu)))
+}
+
+/// Adds a step. Row programs fuse with the one below, so that unused columns are never computed.
+fn push(links: &mut Vec<Link>, mut step: Step, for_gpu: bool) -> Result<()> {
+    if let (Some(upper), Some(Link::Ours(below))) = (as_rows(&*step.operator), links.last_mut())
+        && let Some(lower) = as_rows(&*below.operator)
+    {
+        let same_device = !for_gpu || (upper.gpu_obstacle().is_none() && lower.gpu_obstacle().is_none());
+        if same_device && !upper.filters() {
+            step.operator = Arc::new(lower.then(upper));
+            links.pop();
+        } else {
+            let read = upper.columns_read();
+            *below =
+                Step { schema: Arc::new(below.schema.project(&read)?), operator: Arc::new(lower.selecting(&read)) };
+            step.operator = Arc::new(upper.narrowed(&read));
+        }
+    }
+    links.push(Link::Ours(step));
+    Ok(())
+}
+
+fn links_of(stretch: &Stretch, for_gpu: bool) -> Result<Vec<Link>> {
+    let mut links = Vec::new();
+    if let Leaf::Parquet(takeover) = &stretch.leaf
+        && let Some(projection) = &takeover.projection
+    {
+        let (operator, schema) = (Arc::new(projection.clone()), stretch.bottom.schema());
+        links.push(Link::Ours(Step { operator, schema }));
+    }
+    for link in stretch.links.iter().filter(|link| !only_shuffles(link)) {
+        match step_of(link) {
+            Ok(step) => {
+                push(&mut links, step, for_gpu)?;
+                links.extend(link.fetch().map(Link::Limit));
+            }
+            Err(Unlowerable(why)) => links.push(Link::Foreign(link.clone(), why)),
+        }
+    }
+    Ok(links)
+}
+
+impl Placer<'_> {
+    pub(super) fn rebuild(&self, stretch: Stretch, choice: &Choice, consumer: Consumer) -> Result<Plan> {
+        let resident = matches!(&stretch.leaf, Leaf::Ours(exec) if exec.device.is_gpu());
+        if let Choice::Cpu(reason) = choice
+            && stretch.effort() == 0.0
+            && !resident
+        {
+            return self.leave_to_datafusion(stretch, reason, consumer);
+        }
+        let links = links_of(&stretch, matches!(choice, Choice::Gpu(_)))?;
+        let mut plan = match &stretch.leaf {
+            Leaf::Ours(exec) => self.cached_scan(exec),
+            Leaf::Foreign => self.place_foreign(stretch.bottom.clone())?,
+            Leaf::Parquet(takeover) => Arc::new(self.scan(&takeover.scan, choice, links.first())),
+        };
+        for (position, link) in links.iter().enumerate() {
+            plan = match link {
+                Link::Ours(step) => self.place_step(step, plan, choice, &links[position..])?,
+                Link::Foreign(operator, why) => {
+                    let operator = replace_children_if_necessary(operator.clone(), vec![moved_to(plan, &Device::Cpu)])?;
+                    self.fallen_back(operator, why)?
+                }
+                Link::Limit(rows) => self.plumbing(Arc::new(LocalLimitExec::new(moved_to(plan, &Device::Cpu), *rows))),
+            };
+        }
+        self.in_place_of(moved_to(plan, &Device::Cpu), &stretch.top, consumer)
+    }
+
+    /// Keeps DataFusion's operators and their partitions. Only the scan may become ours.
+    fn leave_to_datafusion(&self, stretch: Stretch, reason: &str, consumer: Consumer) -> Result<Plan> {
+        let consumer = if stretch.links.is_empty() { consumer } else { Consumer::SamePartitions };
+        let mut plan = match &stretch.leaf {
+            Leaf::Ours(exec) => self.cached_scan(exec),
+            Leaf::Foreign => self.place_foreign(stretch.bottom.clone())?,
+            Leaf::Parquet(takeover) => {
+                let choice = Choice::Cpu(reason.to_owned());
+                let mut plan: Plan = Arc::new(self.scan(&takeover.scan, &choice, None));
+                if let Some(projection) = &takeover.projection {
+                    let (operator, schema) = (Arc::new(projection.clone()), stretch.bottom.schema());
+                    plan = self.place_step(&Step { operator, schema }, plan, &choice, &[])?;
+                }
+                self.in_place_of(plan, &stretch.bottom, consumer)?
+            }
+        };
+        for link in stretch.links {
+            let shuffles = only_shuffles(&link);
+            let link = replace_children_if_necessary(link, vec![plan])?;
+            plan = if shuffles { self.plumbing(link) } else { self.fallen_back(link, reason)? };
+        }
+        Ok(plan)
+    }
+
+    fn cached_scan(&self, exec: &Exec) -> Plan {
+        let mut exec = exec.clone();
+        exec.reason = (!exec.device.is_gpu()).then(|| "the table is cached in host memory".into());
+        Arc::new(exec)
+    }
+
+    /// The scan runs where its consumer will, so that nothing goes to the GPU only to come back.
+    fn scan(&self, scan: &Arc<ParquetScan>, choice: &Choice, consumer: Option<&Link>) -> Exec {
+        let mut exec = Exec::new(scan.clone(), None, scan.scan.schema.clone());
+        let consumer_on_gpu = match consumer {
+            Some(Link::Ours(step)) => step.operator.gpu_obstacle().is_none(),
+            other => other.is_none(),
+        };
+        match choice {
+            Choice::Gpu(gpu) if consumer_on_gpu => exec.device = Device::Gpu(gpu.clone()),
+            Choice::Gpu(_) => exec.reason = Some("the next operator runs on the CPU".into()),
+            Choice::Cpu(reason) => exec.reason = Some(reason.clone()),
+        }
+        exec
+    }
+
+    /// `rest` is this step and the links above it.
+    fn place_step(&self, step: &Step, input: Plan, choice: &Choice, rest: &[Link]) -> Result<Plan> {
+        let idle = as_rows(&*step.operator).is_some_and(Rows::computes_nothing);
+        let learns = |link: &Link| matches!(link, Link::Ours(step) if step.operator.effort() > 0.0);
+        let worth_upload = rest.iter().any(learns) || (self.wants_gpu_everywhere() && !idle);
+        let gpu = match choice {
+            Choice::Cpu(reason) => Err(reason.clone()),
+            Choice::Gpu(_) if gpu_holding(&input).is_none() && !worth_upload => Err("its input is on the host".into()),
+            Choice::Gpu(gpu) => step.operator.gpu_obstacle().map_or(Ok(gpu), Err),
+        };
+        let device = gpu.as_ref().map_or(Device::Cpu, |&gpu| Device::Gpu(gpu.clone()));
+        let mut exec = Exec::new(step.operator.clone(), Some(moved_to(input, &device)), step.schema.clone()).on(device);
+        exec.reason = gpu.err();
+        if let Some(reason) = exec.reason.as_ref().filter(|_| !idle) {
+            self.allow_fall_back(step.operator.name(), reason)?;
+        }
+        Ok(Arc::new(exec))
+    }
+
+    /// Gives a rebuilt plan what the node above was promised by `original`.
+    fn in_place_of(&self, mut plan: Plan, original: &Plan, consumer: Consumer) -> Result<Plan> {
+        if let Some(exec) = plan.downcast_ref::<Exec>() {
+            plan = Arc::new(exec.clone().standing_in_for(original.properties()));
+        }
+        Ok(match partitions(original) {
+            wanted if wanted == partitions(&plan) => plan,
+            1 => self.plumbing(Arc::new(CoalescePartitionsExec::new(plan))),
+            _ if consumer == Consumer::AnyPartitions => plan,
+            wanted => self.plumbing(Arc::new(RepartitionExec::try_new(plan, Partitioning::RoundRobinBatch(wanted))?)),
+        })
+    }
+}

@@ -1,0 +1,84 @@
+//! Plans a parsed statement: finds its files, and builds logical nodes for our table functions.
+
+mod arguments;
+mod files;
+mod lineage;
+mod node;
+mod physical;
+mod pipe_steps;
+mod relations;
+mod training;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use datafusion::common::{DFSchema, Result, TableReference, plan_err};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::sql::parser::Statement;
+use datafusion::sql::planner::object_name_to_table_reference;
+use datafusion::sql::sqlparser::ast::ObjectName;
+
+pub(crate) use node::RemovePipeMarks;
+pub(crate) use physical::PhysicalPlanner;
+use relations::{CacheTarget, Relations};
+
+use crate::cached_table::{CachedTable, TableSlot};
+use crate::model_catalog::ModelCatalog;
+use crate::syntax::{Header, respell_missing_column};
+
+pub(crate) fn slot_of(state: &SessionState, table: TableReference) -> Result<TableSlot> {
+    Ok(TableSlot { name: table.table().to_owned(), schema: state.schema_for_ref(table)? })
+}
+
+pub(crate) fn table_slot(state: &SessionState, table: ObjectName) -> Result<TableSlot> {
+    let normalize = state.config_options().sql_parser.enable_ident_normalization;
+    slot_of(state, object_name_to_table_reference(table, normalize)?)
+}
+
+pub(crate) fn check_distinct_names(schema: &DFSchema) -> Result<()> {
+    let mut seen = HashSet::new();
+    match schema.fields().iter().find(|field| !seen.insert(field.name())) {
+        Some(field) => plan_err!("a table cannot have two columns named \"{}\"; rename one with AS", field.name()),
+        None => Ok(()),
+    }
+}
+
+/// `state` is the statement's own copy, and gains its relation planner.
+pub(crate) async fn plan(
+    state: &mut SessionState,
+    mut statement: Statement,
+    header: Option<Header>,
+    models: &Arc<ModelCatalog>,
+) -> Result<LogicalPlan> {
+    let mut relations = Relations::new(models.clone(), files::open_all(state, &mut statement).await?);
+    match header {
+        Some(Header::Train(train)) => relations.train = Some(*train),
+        Some(Header::Cache(cache)) => {
+            let slot = table_slot(state, cache.table)?;
+            let existing = slot.get().await?;
+            let original = match existing.as_ref().and_then(CachedTable::of) {
+                Some(cached) => cached.original.clone(),
+                None => existing,
+            };
+            if cache.has_query && original.is_some() {
+                return plan_err!("table \"{}\" already exists; drop it, or cache under another name", slot.name);
+            }
+            relations.cache = Some(CacheTarget { slot, original });
+        }
+        None => {}
+    }
+    state.register_relation_planner(Arc::new(relations))?;
+
+    loop {
+        let error = match state.statement_to_plan(statement.clone()).await {
+            Ok(plan) => return Ok(plan),
+            Err(error) => error,
+        };
+        // Positions slow planning down, so they are collected only to mend or report an error.
+        let had_spans = std::mem::replace(&mut state.config_mut().options_mut().sql_parser.collect_spans, true);
+        if had_spans && !respell_missing_column(&mut statement, &error) {
+            return Err(error);
+        }
+    }
+}

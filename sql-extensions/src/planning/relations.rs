@@ -1,0 +1,285 @@
+//! Plans the relations that DataFusion does not know: files, pipe steps and our table functions.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema};
+use datafusion::catalog::TableProvider;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::common::{Column, Result, TableReference, plan_err};
+use datafusion::datasource::{MemTable, provider_as_source};
+use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning};
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
+use datafusion::optimizer::AnalyzerRule;
+use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
+use datafusion::sql::sqlparser::ast::{self, FunctionArg, TableFactor};
+use parking_lot::Mutex;
+use warpframe_models::names::Name;
+use warpframe_models::options::Options;
+use warpframe_models::pipeline::Roles;
+use warpframe_models::registry::Call;
+use warpframe_models::{Application, Evaluation, Model, OutputColumn, PREDICT_OPTIONS};
+
+use super::arguments::{Arguments, model_name};
+use super::files::{Files, path_of};
+use super::lineage::{first_fitted, fitted_columns};
+use super::node::{Node, Shape, Task, Work};
+use super::{check_distinct_names, pipe_steps, training};
+use crate::cached_table::TableSlot;
+use crate::external;
+use crate::model_catalog::ModelCatalog;
+use crate::operators::{CacheInto, TrainInto, train_schema};
+use crate::syntax::{HEADER_FUNCTION, PIPE_STEP, TrainHeader, only_relation, relation_position};
+
+type Context<'a> = &'a mut dyn RelationPlannerContext;
+
+#[derive(Debug)]
+pub(super) struct CacheTarget {
+    pub slot: TableSlot,
+    pub original: Option<Arc<dyn TableProvider>>,
+}
+
+/// Lives for one statement.
+#[derive(Debug)]
+pub(super) struct Relations {
+    catalog: Arc<ModelCatalog>,
+    /// A name means one version throughout the statement, whatever is trained meanwhile.
+    models: Mutex<HashMap<Name, Arc<Model>>>,
+    files: Files,
+    pub train: Option<TrainHeader>,
+    pub cache: Option<CacheTarget>,
+}
+
+impl RelationPlanner for Relations {
+    fn plan_relation(&self, relation: TableFactor, context: Context) -> Result<RelationPlanning> {
+        let is_ours = |function: &str| {
+            [HEADER_FUNCTION, PIPE_STEP, "model_parameters"].contains(&function)
+                || relation_position(function).is_some()
+        };
+        let (function, file) = match &relation {
+            TableFactor::Table { name, args: Some(_), .. } if name.0.len() == 1 => {
+                let function = name.0[0].as_ident().map(|ident| ident.value.to_ascii_lowercase());
+                (function.filter(|function| is_ours(function)), None)
+            }
+            TableFactor::Table { name, args: None, .. } => {
+                (None, path_of(name).and_then(|path| self.files.get_key_value(path)))
+            }
+            _ => (None, None),
+        };
+        let (plan, alias) = match (relation, function, file) {
+            (TableFactor::Table { alias, args: Some(call), .. }, Some(function), _) => {
+                (self.function(&function, call.args, context)?, alias)
+            }
+            (TableFactor::Table { alias, .. }, _, Some((path, table))) => (scan(path, table.clone())?, alias),
+            (other, ..) => return Ok(RelationPlanning::Original(Box::new(other))),
+        };
+        Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan, alias))))
+    }
+}
+
+fn scan(name: &str, table: Arc<dyn TableProvider>) -> Result<LogicalPlan> {
+    LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(table), None)?.build()
+}
+
+fn columns_at(plan: &LogicalPlan, positions: impl IntoIterator<Item = usize>) -> Vec<Column> {
+    positions.into_iter().map(|at| Column::from(plan.schema().qualified_field(at))).collect()
+}
+
+fn field(name: &str, data_type: &DataType) -> FieldRef {
+    Arc::new(Field::new(name, data_type.clone(), true))
+}
+
+/// Plans a relation argument, with the column types that it will have when it runs.
+fn input(query: Box<ast::Query>, context: Context) -> Result<LogicalPlan> {
+    let plan = context.plan(only_relation(*query))?;
+    // Until it is coerced, a union claims the types of its first input.
+    match plan.exists(|plan| Ok(matches!(plan, LogicalPlan::Union(_))))? {
+        true => TypeCoercion::new().analyze(plan, context.context_provider().options()),
+        false => Ok(plan),
+    }
+}
+
+impl Relations {
+    pub fn new(catalog: Arc<ModelCatalog>, files: Files) -> Relations {
+        Relations { catalog, models: Mutex::default(), files, train: None, cache: None }
+    }
+
+    fn model(&self, argument: &ast::Expr) -> Result<Arc<Model>> {
+        let (name, mut models) = (model_name(argument)?, self.models.lock());
+        if !models.contains_key(&name) {
+            models.insert(name.clone(), self.catalog.get(&name)?);
+        }
+        Ok(models[&name].clone())
+    }
+
+    fn function(&self, function: &str, args: Vec<FunctionArg>, context: Context) -> Result<LogicalPlan> {
+        let Arguments { mut positional, options } = Arguments::read(function, args, context)?;
+        let relation = match positional.pop_if(|last| matches!(last, ast::Expr::Subquery(_))) {
+            Some(ast::Expr::Subquery(query)) => Some(query),
+            _ => None,
+        };
+        let checked = |specs, options| Options::check(function, specs, options).map_err(external);
+        match (function, &positional[..], relation) {
+            (PIPE_STEP, [], Some(query)) => pipe_steps::plan(*query, context),
+            (HEADER_FUNCTION, [], Some(query)) => self.header(query, context),
+            ("model_parameters", [model], None) => {
+                checked(&[], options)?;
+                let rows = self.model(model)?.parameters().map_err(external)?;
+                scan(function, Arc::new(MemTable::try_new(rows.schema(), vec![vec![rows]])?))
+            }
+            ("predict", [model], Some(query)) => {
+                let how = Application::Predict(checked(PREDICT_OPTIONS, options)?);
+                apply(self.model(model)?, how, input(query, context)?)
+            }
+            ("transform", [model], Some(query)) => {
+                checked(&[], options)?;
+                apply(self.model(model)?, Application::Transform, input(query, context)?)
+            }
+            ("evaluate", [model], Some(query)) => {
+                checked(&[], options)?;
+                evaluate(self.model(model)?, input(query, context)?)
+            }
+            ("model_parameters", ..) => plan_err!("model_parameters takes one argument, a model"),
+            ("predict" | "transform" | "evaluate", ..) => {
+                plan_err!("{function} takes a model and a relation, as in {function}(m, t)")
+            }
+            (_, [], Some(query)) => self.fit(Call::new(function, options).map_err(external)?, query, context),
+            _ => plan_err!("{function} takes a relation and then options, as in {function}(t, name => value)"),
+        }
+    }
+
+    fn train_call(&self, header: &TrainHeader, context: Context) -> Result<Call> {
+        let algorithm = &header.algorithm.value;
+        let arguments = Arguments::read(algorithm, header.options.clone(), context)?;
+        if let Some(unnamed) = arguments.positional.first() {
+            return plan_err!("{algorithm}'s options are written name => value, not {unnamed}");
+        }
+        Call::new(algorithm, arguments.options).map_err(external)
+    }
+
+    fn header(&self, query: Box<ast::Query>, context: Context) -> Result<LogicalPlan> {
+        match (&self.train, &self.cache) {
+            (Some(header), _) => {
+                let call = self.train_call(header, context)?;
+                let name = context.normalize_ident(header.model.clone().unwrap_or(header.algorithm.clone()));
+                ModelCatalog::check_name(&name)?;
+                let (pipeline, source) = training::plan(&input(query, context)?, call, &header.roles)?;
+                let catalog = self.catalog.clone();
+                let work = Work {
+                    reads: columns_at(&source, pipeline.columns_read()),
+                    shape: Shape::Fixed(train_schema()),
+                    task: Task::Train { pipeline: Arc::new(pipeline), into: TrainInto { catalog, name } },
+                };
+                Node::plan(work, source)
+            }
+            (_, Some(CacheTarget { slot, original })) => {
+                // Caching a table again takes a new snapshot of what it stands in for.
+                let source = match original {
+                    Some(table) => scan(&slot.name, table.clone())?,
+                    None => input(query, context)?,
+                };
+                check_distinct_names(source.schema())?;
+                let work = Work {
+                    reads: source.schema().columns(),
+                    shape: Shape::Fixed(Arc::new(Schema::empty())),
+                    task: Task::Cache(CacheInto {
+                        slot: slot.clone(),
+                        original: original.clone(),
+                        fitted: fitted_columns(&source),
+                    }),
+                };
+                Node::plan(work, source)
+            }
+            _ => plan_err!("there is no table function {HEADER_FUNCTION}"),
+        }
+    }
+
+    fn fit(&self, call: Call, query: Box<ast::Query>, context: Context) -> Result<LogicalPlan> {
+        let name = call.algorithm.name();
+        if call.algorithm.task.is_supervised() {
+            return plan_err!(
+                "{name} needs a target, so it is no table function; use TRAIN {name} TARGET ... and then PREDICT"
+            );
+        }
+        let mut roles = Roles::default();
+        if let Some(header) = &self.train {
+            roles = training::for_inner_steps(&header.roles, &self.train_call(header, context)?);
+        }
+        let input = input(query, context)?;
+        let pipeline = training::builder_for(&input).finish(call.clone(), &roles).map_err(external)?;
+        let (made, dropped) = pipeline.reshaping();
+        let reads = columns_at(&input, pipeline.columns_read());
+        let by_name: HashMap<&str, &Column> = reads.iter().map(|column| (column.name(), column)).collect();
+        let mut changed: HashMap<_, _> = dropped.iter().map(|name| (by_name[name.as_str()].clone(), None)).collect();
+        let mut added = Vec::new();
+        for (made, data_type) in made {
+            match by_name.get(made).filter(|_| call.algorithm.task.is_transformer()) {
+                Some(&column) => drop(changed.insert(column.clone(), Some(field(made, &data_type)))),
+                None if input.schema().has_column_with_unqualified_name(made) => {
+                    return plan_err!(
+                        "the relation already has a column \"{made}\", which {name} adds; rename it first"
+                    );
+                }
+                None => added.push(field(made, &data_type)),
+            }
+        }
+        let pipeline = Arc::new(pipeline.without_warnings());
+        let work = Work { task: Task::Fit { call, pipeline }, shape: Shape::Reshaped { changed, added }, reads };
+        Node::plan(work, input)
+    }
+}
+
+fn refuse_fitted_features(input: &LogicalPlan, features: &[usize]) -> Result<()> {
+    match first_fitted(input, features) {
+        Some(name) => plan_err!(
+            "column \"{name}\" comes from a transformer fitted on these very rows, so it is not on the scale that \
+             the model learned; give the model raw rows, or store the transformer with TRAIN and apply it with TRANSFORM"
+        ),
+        None => Ok(()),
+    }
+}
+
+fn apply(model: Arc<Model>, how: Application, input: LogicalPlan) -> Result<LogicalPlan> {
+    let applied = model.apply(&how, input.schema().fields()).map_err(external)?;
+    let (program, all) = (&applied.program, input.schema().columns());
+    let (mut changed, mut added, mut computed) = (HashMap::new(), Vec::new(), Vec::new());
+    let mut dropped = vec![true; all.len()];
+    for (output, column) in applied.columns.iter().enumerate() {
+        match column {
+            OutputColumn::Kept(at) => {
+                dropped[*at] = false;
+                continue;
+            }
+            OutputColumn::Replaced(at) => {
+                dropped[*at] = false;
+                changed.insert(all[*at].clone(), Some(field(all[*at].name(), program.output_type(output))));
+            }
+            OutputColumn::Added(name) => added.push(field(name, program.output_type(output))),
+        }
+        computed.push(program.outputs[output]);
+    }
+    changed.extend(all.into_iter().zip(dropped).filter(|(_, dropped)| *dropped).map(|(column, _)| (column, None)));
+    let features = program.graph.columns_read(&computed);
+    if matches!(how, Application::Predict(_)) {
+        refuse_fitted_features(&input, &features)?;
+    }
+    // A replaced column must stay in the input, to mark the place of its replacement.
+    let replaced = changed.iter().filter(|(_, new)| new.is_some()).map(|(column, _)| column.clone());
+    let work = Work {
+        reads: columns_at(&input, features).into_iter().chain(replaced).collect(),
+        shape: Shape::Reshaped { changed, added },
+        task: Task::Apply { model, how },
+    };
+    Node::plan(work, input)
+}
+
+fn evaluate(model: Arc<Model>, input: LogicalPlan) -> Result<LogicalPlan> {
+    let evaluation = Evaluation::new(model.clone(), input.schema().fields()).map_err(external)?;
+    refuse_fitted_features(&input, &evaluation.feature_columns())?;
+    let work = Work {
+        task: Task::Evaluate(model),
+        shape: Shape::Fixed(evaluation.schema().clone()),
+        reads: columns_at(&input, evaluation.columns_read()),
+    };
+    Node::plan(work, input)
+}

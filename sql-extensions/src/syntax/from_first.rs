@@ -1,0 +1,56 @@
+//! Supplies the `SELECT *` that a query starting with FROM leaves out.
+
+use datafusion::sql::sqlparser::keywords::Keyword::{self, *};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+
+use super::{keyword, select_all_from};
+
+fn is_set_operator(word: Keyword) -> bool {
+    matches!(word, UNION | INTERSECT | EXCEPT)
+}
+
+pub(super) fn supply_select(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+    let word = |at: usize| tokens.get(at).map_or(NoKeyword, keyword);
+    // For each open parenthesis: whether a query may start here, so that FROM would be its first word.
+    let mut awaiting = vec![matches!(word(0), FROM | WITH | INSERT | CREATE | EXPLAIN | PREPARE)];
+    let mut supplied = Vec::with_capacity(tokens.len() + 8);
+    for (at, token) in tokens.iter().enumerate() {
+        let last = awaiting.len() - 1;
+        match (&token.token, word(at)) {
+            (Token::LParen, _) => {
+                let is_trim = at > 0 && word(at - 1) == TRIM;
+                awaiting.push(matches!(word(at + 1), FROM | WITH) && !is_trim);
+            }
+            (Token::RParen, _) if last > 0 => drop(awaiting.pop()),
+            (_, FROM) if std::mem::take(&mut awaiting[last]) && !has_own_select(&tokens[at..]) => {
+                supplied.extend(select_all_from().into_iter().take(2));
+            }
+            (_, SELECT | VALUES | DELETE | UPDATE | SHOW | COPY) => awaiting[last] = false,
+            // `* EXCEPT (a) FROM t` is no set operation.
+            (_, operator) if is_set_operator(operator) => {
+                let next = (at + 1..).find(|&at| !matches!(word(at), ALL | DISTINCT | BY | NAME));
+                awaiting[last] = next.is_some_and(|at| word(at) == FROM);
+            }
+            _ => {}
+        }
+        supplied.push(token.clone());
+    }
+    supplied
+}
+
+/// Whether this is the form `FROM t SELECT a`, which the parser reads as it is.
+fn has_own_select(from: &[TokenWithSpan]) -> bool {
+    let mut depth = 0;
+    for token in from {
+        match token.token {
+            Token::LParen => depth += 1,
+            Token::RParen if depth > 0 => depth -= 1,
+            _ if depth > 0 => {}
+            Token::RParen | Token::VerticalBarRightAngleBracket => return false,
+            _ if is_set_operator(keyword(token)) => return false,
+            _ if keyword(token) == SELECT => return true,
+            _ => {}
+        }
+    }
+    false
+}

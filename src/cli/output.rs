@@ -1,0 +1,66 @@
+//! Writes results to standard output.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+use warpframe::Results;
+use warpframe::arrow::array::{Array, ArrayRef, RecordBatch, StringArray};
+use warpframe::arrow::error::ArrowError;
+use warpframe::arrow::util::display::{ArrayFormatter, FormatOptions};
+use warpframe::arrow::util::pretty::pretty_format_batches_with_options;
+use warpframe::arrow::{csv, json};
+
+use super::Failure;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    Table,
+    Csv,
+    /// One object on each line.
+    Json,
+}
+
+pub async fn write(results: &mut Results, format: Format) -> Result<(), Failure> {
+    let empty = RecordBatch::new_empty(results.schema());
+    if empty.num_columns() == 0 {
+        return Ok(results.batches().await.map(drop)?);
+    }
+    if format == Format::Table {
+        let batches = [vec![empty], results.batches().await?].concat();
+        let table = pretty_format_batches_with_options(&batches, &FormatOptions::new().with_null("NULL"))?;
+        return Ok(writeln!(io::stdout(), "{table}")?);
+    }
+    // The header waits for the first batch, so that a statement that fails at once prints nothing.
+    let (mut next, mut is_first) = (results.try_next().await?.or(Some(empty)), true);
+    while let Some(batch) = next {
+        let mut text = Vec::new();
+        match format {
+            Format::Csv => {
+                csv::WriterBuilder::new().with_header(is_first).build(&mut text).write(&flattened(&batch)?)?
+            }
+            _ => {
+                let builder = json::WriterBuilder::new().with_explicit_nulls(true);
+                builder.build::<_, json::writer::LineDelimited>(&mut text).write(&batch)?;
+            }
+        }
+        io::stdout().write_all(&text)?;
+        (next, is_first) = (results.try_next().await?, false);
+    }
+    Ok(())
+}
+
+/// CSV has no lists or structs, so they are written as a table shows them.
+fn flattened(batch: &RecordBatch) -> Result<RecordBatch, ArrowError> {
+    let flat = |array: &ArrayRef| -> Result<ArrayRef, ArrowError> {
+        if !array.data_type().is_nested() {
+            return Ok(array.clone());
+        }
+        let formatter = ArrayFormatter::try_new(array, &FormatOptions::new().with_null("NULL"))?;
+        let text = |row| array.is_valid(row).then(|| formatter.value(row).to_string());
+        Ok(Arc::new(StringArray::from_iter((0..array.len()).map(text))))
+    };
+    let names = batch.schema_ref().fields().iter().map(|field| field.name());
+    let columns: Vec<ArrayRef> = batch.columns().iter().map(flat).collect::<Result<_, _>>()?;
+    RecordBatch::try_from_iter(names.zip(columns))
+}

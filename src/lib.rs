@@ -1,0 +1,23 @@
+//! Warpframe: SQL and machine learning on the GPU, from Parquet to predictions. Without a GPU it
+//! runs on the CPU.
+//!
+//! ```
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), warpframe::Error> {
+//! let engine = warpframe::Engine::new()?;
+//! let script = "
+//!     TRAIN linear_regression INTO line TARGET y FROM (VALUES (1, 3), (2, 5), (3, 7)) AS t(x, y);
+//!     SELECT prediction FROM PREDICT(line, (SELECT 10 AS x))";
+//! let batches = engine.sql(script).await?.batches().await?;
+//! assert_eq!(batches[0].num_rows(), 1);
+//! # Ok(())
+//! # }
+//! ```
+
+mod engine;
+mod error;
+
+pub use datafusion::arrow;
+pub use engine::{Engine, EngineBuilder, Results};
+pub use error::{Error, Result};
+pub use warpframe_sql::{DeviceChoice, Statement};

@@ -1,0 +1,30 @@
+//! The `warpframe` command.
+
+mod cli;
+
+use std::process::ExitCode;
+
+/// DataFusion recurses over expressions, and a long chain of them needs a deep stack.
+const STACK_BYTES: usize = 256 << 20;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    let arguments = <cli::Arguments as clap::Parser>::parse();
+    let runtime = tokio::runtime::Builder::new_multi_thread().thread_stack_size(STACK_BYTES).build();
+    let outcome = runtime.map_err(cli::Failure::from).and_then(|runtime| {
+        let handle = runtime.handle().clone();
+        let task = runtime.spawn_blocking(move || cli::run(&arguments, &handle));
+        let outcome = runtime.block_on(task).unwrap_or_else(|panic| Err(panic.into()));
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Err(failure) if !cli::is_closed_pipe(&failure) => {
+            eprintln!("Error: {failure}");
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
