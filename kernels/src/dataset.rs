@@ -5,7 +5,8 @@ use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use arrow::array::{Array, ArrayRef, BooleanArray, new_empty_array};
+use arrow::array::{Array, ArrayRef, new_empty_array};
+use arrow::buffer::BooleanBuffer;
 use arrow::compute::concat;
 use rayon::prelude::*;
 
@@ -183,17 +184,22 @@ impl Dataset {
     pub fn slice(&mut self, range: std::ops::Range<usize>) -> Result<()> {
         let (mut batches, mut first) = (Vec::new(), 0);
         for Shard { batch, .. } in std::mem::take(&mut self.shards) {
-            let kept = (first..first + batch.rows).map(|row| range.contains(&row));
-            let mask: ArrayRef = Arc::new(BooleanArray::from(kept.collect::<Vec<_>>()));
-            let mut mask = Batch::of_arrays(batch.rows, [mask]);
-            if let Device::Gpu(gpu) = &self.runtime.device {
-                mask = mask.upload(gpu)?;
-            }
-            batches.push(batch.filter(&self.runtime.device, &mask.columns[0])?);
+            let kept = BooleanBuffer::collect_bool(batch.rows, |row| range.contains(&(first + row)));
+            batches.push(batch.filter_by_bits(&self.runtime.device, kept)?);
             first += batch.rows;
         }
         self.set_batches(batches);
         Ok(())
+    }
+
+    /// About one row in `step`, with only the columns that `nodes` read.
+    pub fn sample(&self, nodes: &[NodeId], step: usize) -> Result<Dataset> {
+        let mut kept = self.graph.reachable(nodes, |id| self.resident.contains_key(&id));
+        kept.retain(|id| self.resident.contains_key(id));
+        let columns: Vec<usize> = kept.iter().map(|id| self.resident[id]).collect();
+        let sample = |shard: &Shard| shard.batch.project(&columns).thinned(&self.runtime.device, step);
+        let batches = self.shards.iter().map(sample).collect::<Result<_>>()?;
+        Ok(Dataset::new(self.graph.clone(), &kept, batches, self.runtime.clone(), self.cancelled.clone()))
     }
 
     /// The values of `nodes` in a few rows, given in ascending order, on the host.

@@ -12,16 +12,24 @@ use num_traits::Float;
 pub(crate) const LANES: usize = 16;
 
 /// Compiles `body` for the best instruction set of this processor. What it calls must be
-/// `#[inline(always)]` to gain from that.
+/// `#[inline(always)]` to gain from that, and a loop should take its numbers as arguments: read
+/// through the closure, they are loaded again for each element.
 macro_rules! vectorized {
     ($body:expr) => {
-        pulp::Arch::new().dispatch(
+        $crate::simd::dispatch(
             #[inline(always)]
             || $body,
         )
     };
 }
 pub(crate) use vectorized;
+
+/// The bound matters: a closure not known to be `FnOnce` is called through a shim, which is
+/// compiled for the baseline instruction set.
+#[inline(always)]
+pub(crate) fn dispatch<T>(body: impl FnOnce() -> T) -> T {
+    pulp::Arch::new().dispatch(body)
+}
 
 /// Runs `body` with `T` as the Rust type of a Float32 or Float64 `data_type`.
 macro_rules! with_real {
@@ -130,9 +138,10 @@ pub(crate) fn exp_of_negative(x: f64) -> f64 {
     let clamped = if x < SMALLEST { SMALLEST } else { x };
     let rounded = clamped.mul_add(std::f64::consts::LOG2_E, ROUNDER);
     let rest = (rounded - ROUNDER).mul_add(-std::f64::consts::LN_2, clamped);
-    let mut series = 1.0f64;
-    for term in (1..=12).rev() {
-        series = (rest * (1.0 / f64::from(term))).mul_add(series, 1.0);
+    let (mut series, mut factorial) = (0.0f64, 479_001_600.0);
+    for term in (0..=12).rev() {
+        series = series.mul_add(rest, 1.0 / factorial);
+        factorial /= f64::from(term);
     }
     let power_of_two = f64::from_bits(rounded.to_bits().wrapping_add(1023) << 52);
     if x < SMALLEST { 0.0 } else { series * power_of_two }

@@ -1,6 +1,9 @@
 //! Picks rows of a batch, by a mask or by their indices.
 
-use arrow::array::{AsArray, UInt32Array};
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, BooleanArray, UInt32Array};
+use arrow::buffer::BooleanBuffer;
 use arrow::compute::{FilterBuilder, take};
 use arrow::datatypes::{DataType, UInt32Type};
 use rayon::prelude::*;
@@ -31,6 +34,22 @@ impl Batch {
                 Ok(Batch::of_arrays(filter.count(), arrays))
             }
         }
+    }
+
+    /// One row in `step`. They come in runs, so that gathering reads only the cache lines that it keeps.
+    pub fn thinned(&self, device: &Device, step: usize) -> Result<Batch> {
+        let words: Vec<u64> =
+            (0..self.rows.div_ceil(64)).map(|word| if word % step == 0 { u64::MAX } else { 0 }).collect();
+        self.filter_by_bits(device, BooleanBuffer::new(words.into(), 0, self.rows))
+    }
+
+    /// As [`Batch::filter`], with a mask that is on the host.
+    pub fn filter_by_bits(&self, device: &Device, bits: BooleanBuffer) -> Result<Batch> {
+        let mut mask = Batch::of_arrays(self.rows, [Arc::new(BooleanArray::from(bits)) as ArrayRef]);
+        if let Device::Gpu(gpu) = device {
+            mask = mask.upload(gpu)?;
+        }
+        self.filter(device, &mask.columns[0])
     }
 
     pub fn take(&self, device: &Device, indices: Vec<u32>) -> Result<Batch> {

@@ -31,17 +31,13 @@ pub struct ParquetFile {
 }
 
 impl ParquetFile {
-    /// Reads the footer. Strings will be read as views where `wanted` has them so.
-    pub fn open(path: PathBuf, wanted: &Schema) -> Result<ParquetFile> {
+    /// Reads the footer.
+    pub fn open(path: PathBuf) -> Result<ParquetFile> {
         let open = || -> Result<ParquetFile, Box<dyn std::error::Error>> {
             let contents = Contents::open(&path)?;
             let footer = Arc::new(ParquetMetaDataReader::new().parse_and_finish(&contents)?);
             check_layout(&footer, contents.version.0)?;
-            let mut reader = ArrowReaderMetadata::try_new(footer.clone(), ArrowReaderOptions::new())?;
-            if let Some(schema) = with_views(reader.schema(), wanted) {
-                let options = ArrowReaderOptions::new().with_schema(schema);
-                reader = ArrowReaderMetadata::try_new(footer, options)?;
-            }
+            let reader = ArrowReaderMetadata::try_new(footer, ArrowReaderOptions::new())?;
             let mut leaves = vec![Vec::new(); reader.schema().fields().len()];
             for leaf in 0..reader.parquet_schema().num_columns() {
                 let root = reader.parquet_schema().get_column_root_idx(leaf);
@@ -58,6 +54,25 @@ impl ParquetFile {
         open().map_err(|cause| Error::file(&path, cause))
     }
 
+    /// Reads strings as views where `wanted` has them so.
+    pub fn viewed_as(mut self, wanted: &Schema) -> Result<ParquetFile> {
+        if let Some(schema) = with_views(self.schema(), wanted) {
+            let options = ArrowReaderOptions::new().with_schema(schema);
+            self.reader = ArrowReaderMetadata::try_new(self.reader.metadata().clone(), options)
+                .map_err(|cause| self.error(cause))?;
+        }
+        Ok(self)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Whether the footer is still the file's.
+    pub fn is_current(&self) -> bool {
+        self.contents().is_ok()
+    }
+
     pub fn schema(&self) -> &Schema {
         self.reader.schema()
     }
@@ -72,7 +87,7 @@ impl ParquetFile {
         Some((position, &self.reader.schema().fields()[position]))
     }
 
-    pub(super) fn rows(&self, row_group: usize) -> usize {
+    pub fn rows(&self, row_group: usize) -> usize {
         self.footer().row_group(row_group).num_rows() as usize
     }
 

@@ -125,7 +125,7 @@ impl LogLoss {
 fn binary<T: Real>(margins: &mut [T], classes: &[i32]) -> Vec<f64> {
     let mut losses = vec![0.0; classes.len()];
     for ((value, loss), &class) in margins.iter_mut().zip(&mut losses).zip(classes) {
-        let sign = if class == 1 { -1.0 } else { 1.0 };
+        let sign = f64::from(1i32.wrapping_sub(class.wrapping_mul(2)));
         let against: f64 = sign * (*value).into();
         let small = exp_of_negative(-against.abs());
         *loss = if against > 0.0 { against } else { 0.0 } + ln_one_plus(small);

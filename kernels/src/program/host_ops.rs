@@ -1,6 +1,7 @@
 //! Each operation on host arrays. SQL's operations are Arrow's kernels, as in DataFusion.
 
 use std::collections::HashMap;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, FixedSizeListArray, Int32Array, UInt32Array, UInt64Array};
@@ -114,18 +115,19 @@ fn convert(array: &ArrayRef, to: &DataType, mode: &CastMode) -> Result<ArrayRef>
 }
 
 fn scale<T: Real>(array: &ArrayRef, how: &Scale) -> Result<ArrayRef> {
-    let [centre, factor, offset, fill] = how.rounded::<T>();
+    #[inline(always)]
+    fn write<T: Real>(values: &[T], [centre, factor, offset, fill]: [T; 4], to: &mut [MaybeUninit<T>]) -> bool {
+        let mut infinities = 0u32;
+        for (to, &x) in to.iter_mut().zip(values) {
+            infinities |= u32::from(Float::abs(x) == <T as Float>::infinity());
+            let scaled = (x - centre) * factor + offset;
+            to.write(if Float::is_nan(x) { fill } else { scaled });
+        }
+        infinities != 0
+    }
     let values = T::or_nan(array);
     let mut scaled = Vec::with_capacity(values.len());
-    let infinite = vectorized!({
-        let mut infinite = false;
-        for (to, &x) in scaled.spare_capacity_mut().iter_mut().zip(&*values) {
-            infinite |= Float::abs(x) == <T as Float>::infinity();
-            let missing = Float::is_nan(x);
-            to.write(if missing { fill } else { (x - centre) * factor + offset });
-        }
-        infinite
-    });
+    let infinite = vectorized!(write(&values, how.rounded(), scaled.spare_capacity_mut()));
     if infinite {
         return Err(Error::Infinity(how.column.to_string()));
     }

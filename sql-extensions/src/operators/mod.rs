@@ -1,11 +1,12 @@
 //! Our physical operators. Each works on batches of either device. [`Exec`] makes one into a node
 //! of DataFusion's plan, and lets neighbours hand each other device batches directly.
 
+mod cache;
 mod exec;
 mod input;
 mod learning;
 mod rows;
-mod sources;
+mod scan;
 mod transfers;
 
 use std::any::Any;
@@ -24,11 +25,12 @@ use warpframe_kernels::column::Batch;
 use warpframe_kernels::gpu::Gpu;
 use warpframe_kernels::program::Runtime;
 
+pub(crate) use cache::{Cache, CacheInto, CachedScan};
 pub(crate) use exec::{Exec, needs_row_order};
 use input::{Collected, Input};
 pub(crate) use learning::{Evaluate, Fit, Train, TrainInto, train_schema};
 pub(crate) use rows::Rows;
-pub(crate) use sources::{Cache, CacheInto, CachedScan, ParquetScan, row_bytes};
+pub(crate) use scan::{ParquetScan, row_bytes};
 pub(crate) use transfers::{Download, Upload};
 
 use crate::Warnings;

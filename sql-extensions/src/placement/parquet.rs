@@ -3,20 +3,16 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::{DataType, Schema, SchemaRef};
+use datafusion::arrow::datatypes::Schema;
 use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
 use datafusion::datasource::listing::PartitionedFile;
-use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, ParquetFileMetrics, RowGroupAccessPlanFilter};
 use datafusion::datasource::physical_plan::{FileScanConfig, FileSource, ParquetSource};
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::object_store::local::LocalFileSystem;
-use datafusion::physical_expr::utils::collect_columns;
-use datafusion::physical_optimizer::pruning::{PruningPredicate, build_pruning_predicate};
-use datafusion::physical_plan::metrics::{Count, ExecutionPlanMetricsSet};
 use rayon::prelude::*;
-use warpframe_kernels::parquet::{ParquetFile, Scan};
+use warpframe_kernels::parquet::ParquetFile;
 
 use super::Plan;
 use super::stretch::project;
@@ -78,33 +74,21 @@ pub(super) fn take_over(plan: &Plan, wanted: bool, options: &ConfigOptions) -> R
     let schema = Arc::new(table.table_schema().project(&columns)?);
     let open = |file: &&PartitionedFile| {
         let path = LocalFileSystem::new().path_to_filesystem(file.path())?;
-        ParquetFile::open(path, table.file_schema()).map(Arc::new).map_err(external)
+        ParquetFile::open(path).and_then(|file| file.viewed_as(table.file_schema())).map(Arc::new).map_err(external)
     };
     let opened: Vec<Arc<ParquetFile>> = files.par_iter().map(open).collect::<Result<_>>()?;
     if !opened.iter().all(|file| has_same_nesting(file, &schema)) {
         return Ok(None);
     }
 
-    let predicate = source.filter().filter(|_| parquet.pruning);
-    let pruning =
-        predicate.and_then(|predicate| build_pruning_predicate(predicate, table.file_schema(), &Count::new()));
-    let row_groups: Vec<_> = (opened.iter())
-        .flat_map(|file| {
-            surviving(file, pruning.as_deref(), table.file_schema()).into_iter().map(|group| (file.clone(), group))
-        })
-        .collect();
-    let all_groups: usize = opened.iter().map(|file| file.footer().num_row_groups()).sum();
-    if !wanted && all_groups >= threads {
+    if !wanted && opened.iter().map(|file| file.footer().num_row_groups()).sum::<usize>() >= threads {
         return Ok(None);
     }
     let is_plain = *schema == *plan.schema() && projection.keeps_columns(&columns);
+    let predicate = source.filter().filter(|_| parquet.pruning);
     Ok(Some(Takeover {
         projection: (!is_plain).then(|| projection.narrowed(&columns)),
-        scan: Arc::new(ParquetScan {
-            files: opened.len(),
-            pruned: all_groups - row_groups.len(),
-            scan: Scan { schema, row_groups },
-        }),
+        scan: Arc::new(ParquetScan::new(&opened, table.file_schema(), schema, predicate)),
     }))
 }
 
@@ -112,23 +96,4 @@ pub(super) fn take_over(plan: &Plan, wanted: bool, options: &ConfigOptions) -> R
 fn has_same_nesting(file: &ParquetFile, schema: &Schema) -> bool {
     let mut nested = schema.fields().iter().filter(|field| field.data_type().is_nested());
     nested.all(|field| file.column(field.name()).is_none_or(|(_, own)| own.data_type() == field.data_type()))
-}
-
-/// The row groups that may have a matching row.
-fn surviving(file: &ParquetFile, predicate: Option<&PruningPredicate>, schema: &SchemaRef) -> Vec<usize> {
-    let footer = file.footer();
-    let mut groups = RowGroupAccessPlanFilter::new(ParquetAccessPlan::new_all(footer.num_row_groups()));
-    // Statistics are in the file's own type, so they mean nothing for a column that will be cast.
-    let comparable = |predicate: &&PruningPredicate| {
-        collect_columns(predicate.orig_expr()).iter().all(|column| {
-            let wanted: Option<&DataType> = schema.field_with_name(column.name()).ok().map(|field| field.data_type());
-            file.column(column.name()).is_some_and(|(_, own)| Some(own.data_type()) == wanted)
-        })
-    };
-    if let Some(predicate) = predicate.filter(comparable) {
-        let metrics = ParquetFileMetrics::new(0, "", &ExecutionPlanMetricsSet::new());
-        let stored = footer.file_metadata().schema_descr();
-        groups.prune_by_statistics(file.schema(), stored, footer.row_groups(), predicate, &metrics);
-    }
-    groups.row_group_indexes().collect()
 }

@@ -1,5 +1,6 @@
 //! Finds a stretch of the plan, and lowers its filters and projections to row programs.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
@@ -21,7 +22,7 @@ use crate::operators::{Exec, Operator, Rows};
 pub(super) enum Leaf {
     /// A cached table.
     Ours(Exec),
-    /// A scan by DataFusion that ours can replace.
+    /// Our scan, perhaps in the place of DataFusion's.
     Parquet(Takeover),
     Foreign,
 }
@@ -56,12 +57,14 @@ impl Stretch {
             let child = child.clone();
             links.insert(0, std::mem::replace(&mut bottom, child));
         }
-        let mut stretch = Stretch {
-            leaf: bottom.downcast_ref::<Exec>().cloned().map_or(Leaf::Foreign, Leaf::Ours),
-            top,
-            links,
-            bottom,
+        let leaf = match bottom.downcast_ref::<Exec>() {
+            Some(exec) => match (exec.operator.clone() as Arc<dyn Any + Send + Sync>).downcast() {
+                Ok(scan) => Leaf::Parquet(Takeover { scan, projection: None }),
+                Err(_) => Leaf::Ours(exec.clone()),
+            },
+            None => Leaf::Foreign,
         };
+        let mut stretch = Stretch { top, links, bottom, leaf };
         let wanted = stretch.effort() > 0.0 || placer.wants_gpu_everywhere();
         if let Some(takeover) = parquet::take_over(&stretch.bottom, wanted, placer.config)? {
             stretch.leaf = Leaf::Parquet(takeover);

@@ -11,8 +11,9 @@ use datafusion::execution::SessionState;
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{ObjectName, TableFactor, VisitorMut};
 
+use super::parquet_table::ParquetTable;
 use super::slot_of;
-use crate::syntax::visit;
+use crate::syntax::{direct_relation, visit};
 
 pub(super) type Files = HashMap<String, Arc<dyn TableProvider>>;
 
@@ -23,35 +24,52 @@ pub(super) fn path_of(name: &ObjectName) -> Option<&str> {
     is_path.then_some(&ident.value)
 }
 
-struct Paths(Vec<String>);
+/// Each use of a path, and each one that is the whole relation argument of one of our functions.
+#[derive(Default)]
+struct Paths {
+    all: Vec<String>,
+    direct: Vec<String>,
+}
+
+fn path_read_by(factor: &TableFactor) -> Option<String> {
+    match factor {
+        TableFactor::Table { name, args: None, .. } => path_of(name).map(str::to_owned),
+        _ => None,
+    }
+}
 
 impl VisitorMut for Paths {
     type Break = DataFusionError;
 
     fn pre_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Self::Break> {
-        if let TableFactor::Table { name, args: None, .. } = factor {
-            self.0.extend(path_of(name).map(str::to_owned));
-        }
+        self.all.extend(path_read_by(factor));
+        self.direct.extend(direct_relation(factor).and_then(path_read_by));
         ControlFlow::Continue(())
     }
 }
 
 /// The tables for the paths that a statement reads. A table or a CTE of the same name wins.
 pub(super) async fn open_all(state: &SessionState, statement: &mut Statement) -> Result<Files> {
-    let (mut paths, mut files) = (Paths(Vec::new()), Files::new());
+    let (mut paths, mut files) = (Paths::default(), Files::new());
     visit(statement, &mut paths)?;
-    if paths.0.is_empty() {
+    if paths.all.is_empty() {
         return Ok(files);
     }
     let tables = state.resolve_table_references(statement)?;
-    for path in paths.0 {
+    for path in &paths.all {
         let name = TableReference::bare(path.as_str());
         let is_cte = !tables.contains(&name);
-        if !is_cte && !files.contains_key(&path) && !slot_of(state, name)?.schema.table_exist(&path) {
-            let unreadable = |error: DataFusionError| plan_datafusion_err!("cannot read '{path}': {}", error.message());
-            let table = open(state, &path).await.map_err(unreadable)?;
-            files.insert(path, table);
+        if is_cte || files.contains_key(path) || slot_of(state, name)?.schema.table_exist(path) {
+            continue;
         }
+        let uses = |paths: &[String]| paths.iter().filter(|other| *other == path).count();
+        let unreadable = |error: DataFusionError| plan_datafusion_err!("cannot read '{path}': {}", error.message());
+        let ours = (uses(&paths.direct) == uses(&paths.all)).then(|| ParquetTable::open(path, state.config_options()));
+        let table: Arc<dyn TableProvider> = match ours.transpose()?.flatten() {
+            Some(table) => Arc::new(table),
+            None => open(state, path).await.map_err(unreadable)?,
+        };
+        files.insert(path.clone(), table);
     }
     Ok(files)
 }

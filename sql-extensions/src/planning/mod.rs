@@ -4,6 +4,7 @@ mod arguments;
 mod files;
 mod lineage;
 mod node;
+mod parquet_table;
 mod physical;
 mod pipe_steps;
 mod relations;

@@ -1,11 +1,12 @@
 //! Plans the pipe operators that change columns. DataFusion plans the others.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use datafusion::common::{Column, Result, plan_err};
+use datafusion::common::{Column, DFSchema, Result, plan_err};
 use datafusion::logical_expr::planner::RelationPlannerContext;
 use datafusion::logical_expr::utils::{find_aggregate_exprs, find_window_exprs};
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, Projection};
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Projection};
 use datafusion::sql::sqlparser::ast::{AssignmentTarget, Ident, PipeOperator, Query, SelectItem};
 
 use super::node::Node;
@@ -95,7 +96,22 @@ fn project(input: LogicalPlan, exprs: Vec<Expr>) -> Result<LogicalPlan> {
         return plan_err!("{aggregate} needs |> AGGREGATE, or OVER () to make it a window function");
     }
     match find_window_exprs(&exprs) {
-        windows if windows.is_empty() => Projection::try_new(exprs, Arc::new(input)).map(LogicalPlan::Projection),
+        windows if windows.is_empty() => {
+            // DataFusion would search the schema once for each column that only passes through.
+            let schema = input.schema();
+            let unchanged: HashMap<_, _> = schema.iter().map(|(table, field)| ((table, field.name()), field)).collect();
+            let field = |expr: &Expr| match expr {
+                Expr::Column(column) if unchanged.contains_key(&(column.relation.as_ref(), &column.name)) => {
+                    Ok((column.relation.clone(), unchanged[&(column.relation.as_ref(), &column.name)].clone()))
+                }
+                _ => expr.to_field(schema),
+            };
+            let schema = DFSchema::new_with_metadata(
+                exprs.iter().map(field).collect::<Result<_>>()?,
+                schema.metadata().clone(),
+            )?;
+            Projection::try_new_with_schema(exprs, Arc::new(input), Arc::new(schema)).map(LogicalPlan::Projection)
+        }
         windows => LogicalPlanBuilder::from(LogicalPlanBuilder::window_plan(input, windows)?).project(exprs)?.build(),
     }
 }

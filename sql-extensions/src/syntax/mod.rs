@@ -19,7 +19,7 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
 pub(crate) use header::{Header, TrainHeader, name_of};
 pub(crate) use letter_case::respell_missing_column;
-pub(crate) use rewrite::{PIPE_STEP, only_relation, relation_position};
+pub(crate) use rewrite::{PIPE_STEP, direct_relation, only_relation, relation_position};
 
 /// The table function that stands for the statement's [`Header`].
 pub(crate) const HEADER_FUNCTION: &str = "(statement)";

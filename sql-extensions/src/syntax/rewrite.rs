@@ -14,6 +14,8 @@ use datafusion::sql::sqlparser::parser::Parser;
 use warpframe_models::names::suggestion;
 use warpframe_models::registry::{ALGORITHMS, Algorithm};
 
+use super::HEADER_FUNCTION;
+
 /// The table function whose one argument is `SELECT * FROM relation |> operator`.
 pub(crate) const PIPE_STEP: &str = "(pipe)";
 
@@ -45,16 +47,34 @@ fn select_all(relation: TableFactor) -> Query {
     query
 }
 
+/// The relation of a query that is `SELECT * FROM relation` and nothing more.
+fn whole_relation(query: &mut Query) -> Option<&mut TableFactor> {
+    let relation = std::mem::replace(first_relation(query)?, table(bare(Ident::new("t")), None));
+    let is_whole = *query == *SELECT_ALL;
+    let place = first_relation(query)?;
+    *place = relation;
+    is_whole.then_some(place)
+}
+
+/// If `factor` calls one of our learning functions on a plain relation, that relation.
+pub(crate) fn direct_relation(factor: &mut TableFactor) -> Option<&TableFactor> {
+    let TableFactor::Table { name, args: Some(call), .. } = factor else {
+        return None;
+    };
+    let function = &name.0.first()?.as_ident()?.value;
+    let position = if function == HEADER_FUNCTION { 0 } else { relation_position(function)? };
+    match call.args.get_mut(position)? {
+        FunctionArg::Unnamed(FunctionArgExpr::Expr(Expr::Subquery(query))) => {
+            whole_relation(query).map(|whole| &*whole)
+        }
+        _ => None,
+    }
+}
+
 /// The query as a relation. `SELECT * FROM t` is just `t`, which spares a wide projection.
 pub(crate) fn only_relation(mut query: Query) -> TableFactor {
-    if let Some(place) = first_relation(&mut query) {
-        let relation = std::mem::replace(place, table(bare(Ident::new("t")), None));
-        if query == *SELECT_ALL {
-            return relation;
-        }
-        if let Some(place) = first_relation(&mut query) {
-            *place = relation;
-        }
+    if let Some(relation) = whole_relation(&mut query) {
+        return std::mem::replace(relation, table(ObjectName(Vec::new()), None));
     }
     TableFactor::Derived { lateral: false, subquery: Box::new(query), alias: None, sample: None }
 }

@@ -19,10 +19,20 @@ pub(super) struct Point {
     pub gradient: Vec<f64>,
 }
 
-pub(super) struct Minimum {
+/// Where a search stands, and what it has learned of the curvature. It can go on from there with
+/// another objective that is much like the first.
+pub(super) struct Search {
     pub position: Vec<f64>,
+    /// The newest first.
+    updates: VecDeque<Update>,
     pub iterations: usize,
     pub converged: bool,
+}
+
+impl Search {
+    pub fn starting_at(position: Vec<f64>) -> Search {
+        Search { position, updates: VecDeque::new(), iterations: 0, converged: false }
+    }
 }
 
 /// A past step, and the change of gradient over it.
@@ -36,12 +46,12 @@ struct Update {
 /// for separable classes.
 pub(super) fn minimize(
     mut evaluate: impl FnMut(Vec<f64>) -> Result<Point>,
-    start: Vec<f64>,
+    start: Search,
     most_iterations: usize,
     tolerance: f64,
-) -> Result<Minimum> {
-    let mut here = evaluate(start)?;
-    let (mut updates, mut iterations) = (VecDeque::new(), 0);
+) -> Result<Search> {
+    let mut here = evaluate(start.position)?;
+    let (mut updates, mut iterations) = (start.updates, 0);
     let converged = loop {
         let direction = descent(&here.gradient, &updates);
         let slope = dot(&here.gradient, &direction);
@@ -63,10 +73,10 @@ pub(super) fn minimize(
         updates.truncate(MEMORY);
         (here, iterations) = (next, iterations + 1);
     };
-    Ok(Minimum { position: here.position, iterations, converged })
+    Ok(Search { position: here.position, updates, iterations, converged })
 }
 
-/// The two-loop recursion. `updates` has the newest first.
+/// The two-loop recursion.
 fn descent(gradient: &[f64], updates: &VecDeque<Update>) -> Vec<f64> {
     let mut direction: Vec<f64> = gradient.iter().map(|entry| -entry).collect();
     let mut shares = Vec::new();

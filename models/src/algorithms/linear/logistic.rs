@@ -3,10 +3,11 @@
 
 use faer::linalg::triangular_solve::{solve_lower_triangular_in_place, solve_upper_triangular_in_place};
 use faer::{Mat, MatMut, Par};
+use warpframe_kernels::dataset::Dataset;
 use warpframe_kernels::passes::LogLoss;
-use warpframe_kernels::program::{Dense, DenseKind};
+use warpframe_kernels::program::{Dense, DenseKind, NodeId};
 
-use super::lbfgs::{Point, minimize};
+use super::lbfgs::{Point, Search, minimize};
 use super::{FIT_INTERCEPT, intercept_at_zero, terms};
 use crate::features::{nodes, widened};
 use crate::linalg::{add_scaled, cholesky, dot};
@@ -21,6 +22,12 @@ use crate::{Result, refuse};
 const MOST_WHITENED_FEATURES: usize = 512;
 /// Keeps rounding noise along collinear features from being magnified.
 const RIDGE: f64 = 1e-5;
+/// The first steps are taken on one row in this many, if that leaves enough rows.
+const SAMPLE_STEP: usize = 16;
+const SAMPLE_ROWS_PER_UNKNOWN: usize = 100;
+const MOST_SAMPLE_ITERATIONS: usize = 30;
+/// A sample's optimum is further than this from the true one.
+const SAMPLE_TOLERANCE: f64 = 1e-3;
 
 const C: OptionSpec =
     OptionSpec { names: &["c"], kind: Kind::Positive(1.0), about: "The inverse of the penalty's strength." };
@@ -64,7 +71,7 @@ struct Coordinates {
     inverse_bias_root: f64,
     means: Vec<(f64, f64)>,
     total_weight: f64,
-    /// The penalty's strength beside the mean loss.
+    /// The penalty's strength beside the summed loss.
     penalty: f64,
 }
 
@@ -73,11 +80,11 @@ impl Coordinates {
         let Training { dataset, options, features, .. } = training;
         let intercept = options.flag(&FIT_INTERCEPT);
         let curvature = if classes == 2 { 0.25 } else { 1.0 / classes as f64 };
-        let penalty_for = |weight: f64| match options.text(&PENALTY).as_deref() {
-            Some("l2") => 1.0 / (options.number(&C).unwrap_or_default() * weight),
+        let penalty = match options.text(&PENALTY).as_deref() {
+            Some("l2") => 1.0 / options.number(&C).unwrap_or_default(),
             _ => 0.0,
         };
-        let diagonal = |square: f64, weight: f64| match curvature * square * (1.0 + RIDGE) + penalty_for(weight) {
+        let diagonal = |square: f64, weight: f64| match curvature * square * (1.0 + RIDGE) + penalty / weight {
             0.0 => 1.0,
             entry => entry,
         };
@@ -104,7 +111,7 @@ impl Coordinates {
             inverse_bias_root: if intercept { curvature.sqrt().recip() } else { 0.0 },
             means,
             total_weight,
-            penalty: penalty_for(total_weight),
+            penalty,
         })
     }
 
@@ -143,6 +150,46 @@ impl Coordinates {
     }
 }
 
+struct Problem<'a> {
+    coordinates: &'a Coordinates,
+    inputs: &'a [NodeId],
+    classes: NodeId,
+    weight: Option<NodeId>,
+}
+
+impl Problem<'_> {
+    /// Minimizes the penalized loss over `dataset`, divided by its `total_weight`.
+    fn minimize(
+        &self,
+        dataset: &mut Dataset,
+        total_weight: f64,
+        start: Search,
+        most: usize,
+        tolerance: f64,
+    ) -> Result<Search> {
+        let coordinates = self.coordinates;
+        let penalty = coordinates.penalty / total_weight;
+        let mut pass = LogLoss {
+            classes: dataset.column(self.classes)?,
+            features: dataset.features(self.inputs, self.weight)?,
+            margins: coordinates.margins(&start.position),
+        };
+        let objective = |position: Vec<f64>| {
+            pass.margins = coordinates.margins(&position);
+            let slope = dataset.run(&pass)?;
+            let mut value = slope.loss / total_weight;
+            let mut gradient: Vec<f64> = slope.gradient.iter().map(|sum| sum / total_weight).collect();
+            for (row, gradient) in pass.margins.rows.iter().zip(gradient.chunks_mut(self.inputs.len() + 1)) {
+                value += penalty * dot(row, row) / 2.0;
+                add_scaled(&mut gradient[1..], penalty, row);
+            }
+            coordinates.solve(&mut gradient, false);
+            Ok(Point { position, value, gradient })
+        };
+        minimize(objective, start, most, tolerance)
+    }
+}
+
 fn fit(training: &mut Training) -> Result<Fitted> {
     let Some(Target::Classes(classes)) = training.target else {
         refuse!("logistic_regression needs classes as its target");
@@ -152,27 +199,26 @@ fn fit(training: &mut Training) -> Result<Fitted> {
     let Training { dataset, options, features, .. } = training;
     let intercept = options.flag(&FIT_INTERCEPT);
     let inputs = terms(dataset, features, &coordinates.means, intercept);
-    let stride = inputs.len() + 1;
-    let start = vec![0.0; stride * if classes.positive.is_some() { 1 } else { classes.texts.len() }];
-    let mut pass = LogLoss {
-        classes: dataset.column(classes.node)?,
-        features: dataset.features(&inputs, training.weight)?,
-        margins: coordinates.margins(&start),
-    };
-    let objective = |position: Vec<f64>| {
-        pass.margins = coordinates.margins(&position);
-        let slope = dataset.run(&pass)?;
-        let mut value = slope.loss / coordinates.total_weight;
-        let mut gradient: Vec<f64> = slope.gradient.iter().map(|sum| sum / coordinates.total_weight).collect();
-        for (row, gradient) in pass.margins.rows.iter().zip(gradient.chunks_mut(stride)) {
-            value += coordinates.penalty * dot(row, row) / 2.0;
-            add_scaled(&mut gradient[1..], coordinates.penalty, row);
-        }
-        coordinates.solve(&mut gradient, false);
-        Ok(Point { position, value, gradient })
-    };
-    let (most, tolerance) = (options.count(&MAX_ITER), options.number(&TOL));
-    let minimum = minimize(objective, start, most.unwrap_or_default(), tolerance.unwrap_or_default())?;
+    let unknowns = (inputs.len() + 1) * if classes.positive.is_some() { 1 } else { classes.texts.len() };
+    let problem =
+        Problem { coordinates: &coordinates, inputs: &inputs, classes: classes.node, weight: training.weight };
+    let (most, tolerance) = (options.count(&MAX_ITER).unwrap_or_default(), options.number(&TOL).unwrap_or_default());
+    let mut start = Search::starting_at(vec![0.0; unknowns]);
+    dataset.keep(&[classes.node])?;
+    if dataset.rows() / SAMPLE_STEP >= SAMPLE_ROWS_PER_UNKNOWN * unknowns {
+        // Most steps only find the neighbourhood of the optimum, and a sample finds it as well.
+        let read = [&inputs[..], &[classes.node], training.weight.as_slice()].concat();
+        let sample = &mut dataset.sample(&read, SAMPLE_STEP)?;
+        let weight = total_weight(sample, training.weight)?;
+        start = problem.minimize(
+            sample,
+            weight,
+            start,
+            most.min(MOST_SAMPLE_ITERATIONS),
+            tolerance.max(SAMPLE_TOLERANCE),
+        )?;
+    }
+    let minimum = problem.minimize(dataset, coordinates.total_weight, start, most, tolerance)?;
     if !minimum.converged {
         training.warnings.push(format!(
             "logistic_regression did not converge in {} iterations; raise max_iter or tol, or lower c",

@@ -1,0 +1,184 @@
+"""Times Warpframe and its peers in one run, and prints a ratio only where the answers agree.
+
+    python3 benches/run.py [--warpframe BINARY] [--data FOLDER] [SUITE ...]
+
+The exit status is 1 if any answer disagrees. A missed speed target is reported, and is no failure.
+"""
+
+import argparse
+import functools
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import data
+import numpy as np
+import peers
+import pyarrow.parquet as pq
+from data import Split
+from ours import Warpframe, quoted
+from sklearn.metrics import roc_auc_score
+
+AUC_TOLERANCE = 0.001
+# For inertia, retained variance and log loss: how much worse than the peer's ours may be.
+RELATIVE_TOLERANCE = 0.001
+RESIDENT_SHAPE = (10_000_000, 64)
+KMEANS_ITERATIONS = 20
+
+
+def print_row(*cells: str) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def auc(split: Split, probabilities: np.ndarray) -> float:
+    return float(roc_auc_score(pq.read_table(split.test, columns=["y"])["y"], probabilities))
+
+
+class Benchmark:
+    def __init__(self, ours: Warpframe, folder: Path) -> None:
+        self.ours, self.folder = ours, folder
+        self.disagreements = 0
+        self.scikit_learn = functools.cache(peers.scikit_learn)
+        self.reference_auc = functools.cache(lambda split: auc(split, peers.scikit_learn_once(split)))
+
+    @functools.cached_property
+    def flashlib(self) -> peers.FlashLib:
+        return peers.FlashLib(self.ours.runs)
+
+    def splits(self, *shapes: tuple[int, int], style: data.Style = "plain") -> list[Split]:
+        splits = [Split(self.folder, rows, width, style) for rows, width in shapes]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(getattr, splits * 2, ["train"] * len(splits) + ["test"] * len(splits)))
+        return splits
+
+    def compare(
+        self, workload: str, ms: float, peer: tuple[str, float], target: float | None, quality: str, agrees: bool
+    ) -> None:
+        ratio = peer[1] / ms
+        verdict = "" if target is None else f"{target:g}x, " + ("met" if ratio >= target else "**missed**")
+        outcome = [f"{ratio:.1f}x", verdict] if agrees else ["none: the answers differ", ""]
+        self.disagreements += not agrees
+        print_row(workload, f"{ms:.1f}", peer[0], f"{peer[1]:.1f}", *outcome, quality)
+
+    def pipeline(
+        self, how: str, split: Split, device: str, peer: tuple[str, float], target: float | None, cached: bool = False
+    ) -> None:
+        ms, probabilities = self.ours.pipeline(device, split, cached)
+        found, expected = auc(split, probabilities), self.reference_auc(split)
+        quality = f"AUC {found:.4f}; scikit-learn {expected:.4f}"
+        self.compare(f"pipeline, {how}, {split}", ms, peer, target, quality, abs(found - expected) <= AUC_TOLERANCE)
+
+    def gpu_peer(self, split: Split, resident: bool = False) -> tuple[str, float]:
+        return "FlashLib", self.flashlib.pipeline(split, resident)[0]
+
+    def cpu_peer(self, split: Split) -> tuple[str, float]:
+        return "scikit-learn", self.scikit_learn(split)[0]
+
+    def memory(self, device: str, split: Split) -> None:
+        ratio = self.ours.peak_bytes(device, split) / split.decoded_train_bytes
+        verdict = "at most 1.5x, " + ("met" if ratio <= 1.5 else "**missed**")
+        print_row(f"peak memory, {device}, {split}", "", "decoded input", "", f"{ratio:.2f}x", verdict, "")
+
+    def gpu(self) -> None:
+        for split, target in zip(self.splits((1_000_000, 64), (10_000_000, 64)), (4, 6), strict=True):
+            self.pipeline("Parquet, gpu", split, "gpu", self.gpu_peer(split), target)
+            self.pipeline("cached, gpu", split, "gpu", self.gpu_peer(split, resident=True), 3, cached=True)
+            self.memory("gpu", split)
+
+    def auto(self) -> None:
+        for split in self.splits((5_000, 64), (100_000, 64), (100_000, 256)):
+            faster = min(self.cpu_peer(split), self.gpu_peer(split), key=lambda peer: peer[1])
+            self.pipeline("Parquet, auto", split, "auto", faster, 3)
+
+    def cpu(self) -> None:
+        splits = self.splits((100_000, 64), (1_000_000, 64))
+        for split in splits:
+            self.pipeline("Parquet, cpu", split, "cpu", self.cpu_peer(split), 4)
+        self.memory("cpu", splits[-1])
+
+    def resident(self) -> None:
+        path = data.whole(self.folder, *RESIDENT_SHAPE)
+        rows, labels = self.flashlib.rows_and_labels(path)
+
+        def measure(name: str, train: str, score: str, metric: str, peer: tuple[float, float], target: float) -> None:
+            cache = f"CACHE TABLE t AS FROM {quoted(path)}"
+            ms, results = self.ours.timed("gpu", [cache], [f"TRAIN {train} FROM t"], [score])
+            found, expected = results[-1]["score"], peer[1]
+            worse_by = (expected - found if metric == "variance kept" else found - expected) / expected
+            quality = f"{metric} {found:.5g}; FlashLib {expected:.5g}"
+            workload = "{}, cached, {:,} x {}".format(name, *RESIDENT_SHAPE)
+            self.compare(workload, ms, ("FlashLib", peer[0]), target, quality, worse_by <= RELATIVE_TOLERANCE)
+
+        for clusters, target in ((16, 2), (1024, 1)):
+            measure(
+                f"k-means, k = {clusters}",
+                f"kmeans(n_clusters => {clusters}, init => 'first', max_iter => {KMEANS_ITERATIONS}, tol => 0)"
+                " INTO m EXCLUDE (y)",
+                "SELECT inertia / rows AS score FROM EVALUATE(m, t)",
+                "inertia per row",
+                self.flashlib.kmeans(rows, clusters, KMEANS_ITERATIONS),
+                target,
+            )
+        measure(
+            "PCA",
+            f"pca(n_components => {peers.COMPONENTS}) INTO m EXCLUDE (y)",
+            "SELECT sum(value) AS score FROM MODEL_PARAMETERS(m) WHERE parameter = 'explained_variance_ratio'",
+            "variance kept",
+            self.flashlib.pca(rows),
+            2,
+        )
+        measure(
+            "logistic regression",
+            "logistic_regression(max_iter => 200) INTO m TARGET y",
+            "SELECT log_loss AS score FROM EVALUATE(m, t)",
+            "log loss",
+            self.flashlib.logistic_regression(rows, labels),
+            2,
+        )
+
+    def files(self) -> None:
+        for split in self.splits((1_000_000, 64), style="zstd") + self.splits((1_000_000, 64), style="compressible"):
+            self.pipeline("Parquet, gpu", split, "gpu", self.gpu_peer(split), None)
+
+    def cold(self) -> None:
+        (split,) = self.splits((1_000_000, 64))
+        for device, compiled in (("auto", True), ("gpu", True), ("gpu", False)):
+            kernels = "" if device == "auto" else ", kernels on disk" if compiled else ", no kernels on disk"
+            ms = self.ours.cold(device, split, compiled)
+            print_row(f"pipeline, new process, {device}{kernels}, {split}", f"{ms:.1f}", *[""] * 5)
+
+
+SUITES: dict[str, Callable[[Benchmark], None]] = {
+    suite.__name__: suite
+    for suite in (Benchmark.gpu, Benchmark.auto, Benchmark.resident, Benchmark.cpu, Benchmark.files, Benchmark.cold)
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; by default all that can run")
+    parser.add_argument("--warpframe", type=Path, default=shutil.which("warpframe"), help="a release build")
+    parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir()) / "warpframe-benchmark")
+    parser.add_argument("--runs", type=int, default=9, help="timed runs for each median")
+    arguments = parser.parse_args()
+    if arguments.warpframe is None:
+        parser.error("warpframe is not on the PATH; name it with --warpframe")
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"there is no suite {', '.join(sorted(unknown))}")
+
+    benchmark = Benchmark(Warpframe(arguments.warpframe, arguments.runs), arguments.data)
+    devices = benchmark.ours.rows("auto", ["SHOW DEVICES"])[0]
+    print(f"{os.cpu_count()} cores; " + "; ".join(f"{row['device']}: {row['name']}" for row in devices) + "\n")
+    print_row("workload", "Warpframe, ms", "peer", "peer, ms", "ratio", "target", "quality")
+    print_row(*["---"] * 7)
+    for name in arguments.suites or (list(SUITES) if len(devices) > 1 else ["cpu"]):
+        SUITES[name](benchmark)
+    return 1 if benchmark.disagreements else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

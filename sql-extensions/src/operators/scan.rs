@@ -1,0 +1,114 @@
+//! The operator that reads local Parquet files, with DataFusion's pruning of row groups.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, Schema, SchemaRef};
+use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, ParquetFileMetrics, RowGroupAccessPlanFilter};
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::utils::collect_columns;
+use datafusion::physical_optimizer::pruning::{PruningPredicate, build_pruning_predicate};
+use datafusion::physical_plan::metrics::{Count, ExecutionPlanMetricsSet};
+use futures::{StreamExt, TryStreamExt, stream};
+use warpframe_kernels::Device;
+use warpframe_kernels::parquet::{ParquetFile, Scan};
+
+use super::{Batches, Demand, Flow, Input, Operator, Run};
+use crate::external;
+
+/// How much a scan decodes at a time for a consumer that streams.
+const CPU_STEP_BYTES: usize = 128 << 20;
+const GPU_STEP_BYTES: usize = 1 << 30;
+
+/// A guess, for types without a fixed width.
+const VARIABLE_WIDTH_BYTES: usize = 16;
+
+pub(crate) fn row_bytes(schema: &Schema) -> usize {
+    let widths = schema.fields().iter().map(|field| field.data_type().primitive_width());
+    widths.map(|width| width.unwrap_or(VARIABLE_WIDTH_BYTES)).sum::<usize>().max(1)
+}
+
+#[derive(Debug)]
+pub(crate) struct ParquetScan {
+    pub scan: Scan,
+    files: usize,
+    /// Row groups that the statistics ruled out.
+    pruned: usize,
+}
+
+impl ParquetScan {
+    /// Reads `schema` from the row groups where `predicate`, over the columns of `table`, may hold.
+    pub fn new(
+        files: &[Arc<ParquetFile>],
+        table: &SchemaRef,
+        schema: SchemaRef,
+        predicate: Option<Arc<dyn PhysicalExpr>>,
+    ) -> ParquetScan {
+        let pruning = predicate.and_then(|predicate| build_pruning_predicate(predicate, table, &Count::new()));
+        let row_groups: Vec<_> = (files.iter())
+            .flat_map(|file| surviving(file, pruning.as_deref(), table).into_iter().map(|group| (file.clone(), group)))
+            .collect();
+        ParquetScan {
+            files: files.len(),
+            pruned: files.iter().map(|file| file.footer().num_row_groups()).sum::<usize>() - row_groups.len(),
+            scan: Scan { schema, row_groups },
+        }
+    }
+}
+
+/// The row groups that may have a matching row.
+fn surviving(file: &ParquetFile, predicate: Option<&PruningPredicate>, schema: &SchemaRef) -> Vec<usize> {
+    let footer = file.footer();
+    let mut groups = RowGroupAccessPlanFilter::new(ParquetAccessPlan::new_all(footer.num_row_groups()));
+    // Statistics are in the file's own type, so they mean nothing for a column that will be cast.
+    let comparable = |predicate: &&PruningPredicate| {
+        collect_columns(predicate.orig_expr()).iter().all(|column| {
+            let wanted: Option<&DataType> = schema.field_with_name(column.name()).ok().map(|field| field.data_type());
+            file.column(column.name()).is_some_and(|(_, own)| Some(own.data_type()) == wanted)
+        })
+    };
+    if let Some(predicate) = predicate.filter(comparable) {
+        let metrics = ParquetFileMetrics::new(0, "", &ExecutionPlanMetricsSet::new());
+        let stored = footer.file_metadata().schema_descr();
+        groups.prune_by_statistics(file.schema(), stored, footer.row_groups(), predicate, &metrics);
+    }
+    groups.row_group_indexes().collect()
+}
+
+impl Operator for ParquetScan {
+    fn name(&self) -> &'static str {
+        "ParquetScanExec"
+    }
+
+    fn details(&self) -> String {
+        format!(
+            "files={}, row_groups={}, row_groups_pruned={}, columns={}",
+            self.files,
+            self.scan.row_groups.len(),
+            self.pruned,
+            self.scan.schema.fields().len()
+        )
+    }
+
+    fn flow(&self) -> Flow {
+        Flow::Source(self.scan.rows())
+    }
+
+    fn start(self: Arc<Self>, _: Input, run: Arc<Run>) -> Batches {
+        let step_bytes = match (&run.runtime.device, run.demand) {
+            (Device::Gpu(_), Demand::AllAtOnce) => usize::MAX,
+            (Device::Gpu(gpu), Demand::OneAtATime) => GPU_STEP_BYTES.min(gpu.memory_limit() / 8),
+            (Device::Cpu, _) => CPU_STEP_BYTES,
+        };
+        let steps = self.scan.steps(run.runtime.device.clone(), step_bytes / row_bytes(&self.scan.schema));
+        let steps = stream::try_unfold(steps, move |mut steps| {
+            let run = run.clone();
+            async move {
+                if steps.len() == 0 {
+                    return Ok(None);
+                }
+                run.blocking(|_| Ok(steps.next().transpose().map_err(external)?.map(|step| (step, steps)))).await
+            }
+        });
+        steps.map_ok(|batches| stream::iter(batches.into_iter().map(Ok))).try_flatten().boxed()
+    }
+}
