@@ -21,6 +21,13 @@ pub struct Shard {
     pub(crate) workspace: Option<Box<dyn Any + Send + Sync>>,
 }
 
+impl Shard {
+    pub(crate) fn workspace<T: 'static>(&self) -> Result<&T> {
+        let workspace = self.workspace.as_ref().and_then(|any| any.downcast_ref());
+        workspace.ok_or_else(|| Error::Internal("another solver's workspace".into()))
+    }
+}
+
 pub struct Dataset {
     pub graph: Graph,
     runtime: Runtime,

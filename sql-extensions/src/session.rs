@@ -157,7 +157,7 @@ async fn prepare(mut state: SessionState, plan: &LogicalPlan) -> Result<(Arc<dyn
     if let Some(explaining) = explaining {
         state.config_mut().options_mut().extensions.insert(explaining);
     }
-    let plan = state.create_physical_plan(plan).await?;
+    let plan = state.query_planner().create_physical_plan(&planning::optimize(&state, plan)?, &state).await?;
     if needs_row_order(&plan) {
         state.config_mut().options_mut().execution.enable_file_stream_work_stealing = false;
     }

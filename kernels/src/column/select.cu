@@ -43,6 +43,12 @@ extern "C" __global__ void list_true(const u32* values, const u32* validity, i64
   }
 }
 
+// The first `run` rows of each `period`.
+extern "C" __global__ void list_runs(u64 run, u64 period, u64 count, u32* indices) {
+  u64 at = u64(blockIdx.x) * THREADS + threadIdx.x;
+  if (at < count) indices[at] = at / run * period + at % run;
+}
+
 struct Gather {
   const void* values;
   const u32* validity;

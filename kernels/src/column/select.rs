@@ -18,6 +18,8 @@ const THREADS: usize = 256;
 const MASK_TILE_ROWS: usize = THREADS * 32;
 const GATHER_TILE_ROWS: usize = THREADS * 4;
 
+const RUN_ROWS: usize = u64::BITS as usize;
+
 impl Batch {
     /// The rows where the boolean `mask` is true, in their order.
     pub fn filter(&self, device: &Device, mask: &Column) -> Result<Batch> {
@@ -38,9 +40,19 @@ impl Batch {
 
     /// One row in `step`. They come in runs, so that gathering reads only the cache lines that it keeps.
     pub fn thinned(&self, device: &Device, step: usize) -> Result<Batch> {
-        let words: Vec<u64> =
-            (0..self.rows.div_ceil(64)).map(|word| if word % step == 0 { u64::MAX } else { 0 }).collect();
-        self.filter_by_bits(device, BooleanBuffer::new(words.into(), 0, self.rows))
+        let Device::Gpu(gpu) = device else {
+            let words = (0..self.rows.div_ceil(RUN_ROWS)).map(|run| if run % step == 0 { u64::MAX } else { 0 });
+            return self.filter_by_bits(device, BooleanBuffer::new(words.collect(), 0, self.rows));
+        };
+        let period = RUN_ROWS * step;
+        let rows = self.rows / period * RUN_ROWS + (self.rows % period).min(RUN_ROWS);
+        let indices = DeviceColumn::allocate(gpu, &DataType::UInt32, rows, false)?;
+        let arguments = [RUN_ROWS as u64, period as u64, rows as u64, indices.values.address()];
+        // SAFETY: there is room for `rows` indices.
+        unsafe {
+            gpu.launch(gpu.kernel(SELECT, "", c"list_runs")?, Grid::new(rows.div_ceil(THREADS), THREADS), &arguments)?
+        };
+        self.gather(gpu, &Batch { rows, columns: vec![Column::Device(indices)] })
     }
 
     /// As [`Batch::filter`], with a mask that is on the host.

@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
 use super::compile::Modules;
+use super::memory::Spares;
 use super::ring::Ring;
 use crate::{Error, Result};
 
@@ -29,7 +30,7 @@ pub(super) fn check(call: &'static str, status: sys::CUresult) -> Result<()> {
 }
 
 /// A driver handle. The driver's calls are thread-safe, so these may cross threads.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Handle<T>(pub T);
 
 // SAFETY: only opaque driver handles and pinned allocations are wrapped.
@@ -44,6 +45,8 @@ pub struct Properties {
     /// Ten times the major version plus the minor: 90 for an H100.
     pub capability: usize,
     pub multiprocessors: usize,
+    /// The most shared memory that a block may have.
+    pub shared_memory: usize,
     pub total_memory: usize,
     /// What was free when the device was opened.
     pub free_memory: usize,
@@ -55,6 +58,7 @@ pub(super) struct Context {
     /// Kernels and allocations share this stream, so a buffer is safe to drop at any time.
     pub stream: Stream,
     pub pool: Handle<sys::CUmemoryPool>,
+    pub spares: Spares,
     pub modules: Modules,
     pub ring: Ring,
 }
@@ -128,12 +132,14 @@ impl Context {
                     name: cudarc::driver::result::device::get_name(device).unwrap_or_default(),
                     capability,
                     multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+                    shared_memory: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
                     total_memory,
                     free_memory,
                     driver_version,
                 },
                 stream,
                 pool: Handle(pool),
+                spares: Spares::default(),
                 modules: Modules::default(),
                 ring: Ring::default(),
             })
@@ -142,7 +148,7 @@ impl Context {
 }
 
 /// An ordered queue of device work. Streams last as long as the process.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Stream {
     context: Handle<sys::CUcontext>,
     raw: Handle<sys::CUstream>,

@@ -1,17 +1,24 @@
 //! Device memory: the driver's stream-ordered pool, under a budget.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytemuck::Pod;
 use cudarc::driver::sys;
+use parking_lot::Mutex;
 
 use super::Gpu;
-use super::driver::{Stream, check, cuda};
+use super::driver::{Context, Stream, check, cuda};
 use crate::{Error, Result};
 
 /// Kernels load whole vectors, so they may read this far past the last element.
 const PADDING: usize = 32;
+/// The driver takes from 5 to 100 µs for an allocation, which is as long as a kernel takes on a
+/// buffer of this size. Such buffers are kept for the next request of the same size.
+const MOST_SPARE_BYTES: usize = 16 << 20;
+const MOST_SPARE_TOTAL: usize = 1 << 30;
+const MOST_SPARE_SIZES: usize = 4096;
 
 #[derive(Debug, Default)]
 pub(super) struct Budget {
@@ -19,12 +26,55 @@ pub(super) struct Budget {
     peak: AtomicUsize,
 }
 
+/// Freed buffers. One is used again only on its own stream, whose order makes that safe.
+#[derive(Default)]
+pub(super) struct Spares(Mutex<Shelves>);
+
+#[derive(Default)]
+struct Shelves {
+    addresses: HashMap<(Stream, usize), Vec<u64>, ahash::RandomState>,
+    total: usize,
+}
+
+fn free(address: u64, stream: Stream) {
+    if let Ok(stream) = stream.bind() {
+        // SAFETY: the address is a live allocation. A failure means that the context is lost,
+        // which the next call reports.
+        unsafe { sys::cuMemFreeAsync(address, stream) };
+    }
+}
+
+impl Spares {
+    fn take(&self, stream: Stream, bytes: usize) -> Option<u64> {
+        let mut shelves = self.0.lock();
+        let address = shelves.addresses.get_mut(&(stream, bytes))?.pop()?;
+        shelves.total -= bytes;
+        Some(address)
+    }
+
+    fn keep(&self, stream: Stream, bytes: usize, address: u64) {
+        let mut shelves = self.0.lock();
+        shelves.addresses.entry((stream, bytes)).or_default().push(address);
+        shelves.total += bytes;
+    }
+
+    /// Frees them all if they take more than `room`, or have come to be of too many sizes.
+    fn fit_in(&self, room: usize) {
+        let mut shelves = self.0.lock();
+        if shelves.total > room || shelves.addresses.len() > MOST_SPARE_SIZES {
+            for ((stream, _), addresses) in std::mem::take(&mut *shelves).addresses {
+                addresses.into_iter().for_each(|address| free(address, stream));
+            }
+        }
+    }
+}
+
 /// Device memory, freed in the order of the stream that allocated it.
-#[derive(Debug)]
 pub(crate) struct Buffer {
     address: u64,
     bytes: usize,
     stream: Stream,
+    context: &'static Context,
     budget: Arc<Budget>,
 }
 
@@ -38,13 +88,18 @@ impl Buffer {
     }
 }
 
+impl std::fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} bytes on the device", self.bytes)
+    }
+}
+
 impl Drop for Buffer {
     fn drop(&mut self) {
         self.budget.used.fetch_sub(self.bytes, Relaxed);
-        if let Ok(stream) = self.stream.bind() {
-            // SAFETY: the address is a live allocation. A failure means that the context is
-            // lost, which the next call reports.
-            unsafe { sys::cuMemFreeAsync(self.address, stream) };
+        match self.bytes <= MOST_SPARE_BYTES {
+            true => self.context.spares.keep(self.stream, self.bytes, self.address),
+            false => free(self.address, self.stream),
         }
     }
 }
@@ -64,6 +119,7 @@ impl Gpu {
 
     /// Gives the pool's idle memory back, for other processes to use.
     pub fn release_idle_memory(&self) -> Result<()> {
+        self.context.spares.fit_in(0);
         self.wait()?;
         // SAFETY: the pool belongs to the device and is never destroyed.
         unsafe { cuda!(cuMemPoolTrimTo(self.context.pool.0, 0)) }
@@ -71,20 +127,30 @@ impl Gpu {
 
     /// Uninitialized memory.
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        let stream = self.stream.bind()?;
         let exhausted = |used| Error::OutOfMemory { wanted: bytes, used, limit: self.limit };
         let within_limit = |used: usize| used.checked_add(bytes).filter(|&sum| sum <= self.limit);
-        let used = (self.budget.used).fetch_update(Relaxed, Relaxed, within_limit).map_err(exhausted)?;
-        let mut address = 0;
-        // SAFETY: the out-pointer is to a local.
-        let status = unsafe { sys::cuMemAllocAsync(&mut address, bytes + PADDING, stream) };
-        if let Err(error) = check("cuMemAllocAsync", status) {
-            self.budget.used.fetch_sub(bytes, Relaxed);
-            let full = status == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
-            return Err(if full { exhausted(used) } else { error });
-        }
+        let used = self.budget.used.fetch_update(Relaxed, Relaxed, within_limit).map_err(exhausted)?;
+        let address = match self.context.spares.take(self.stream, bytes) {
+            Some(address) => Ok(address),
+            None => self.allocate_anew(bytes, self.limit - used - bytes).and_then(|found| found.ok_or(exhausted(used))),
+        };
+        let address = address.inspect_err(|_| _ = self.budget.used.fetch_sub(bytes, Relaxed))?;
         self.budget.peak.fetch_max(used + bytes, Relaxed);
-        Ok(Buffer { address, bytes, stream: self.stream, budget: self.budget.clone() })
+        Ok(Buffer { address, bytes, stream: self.stream, context: self.context, budget: self.budget.clone() })
+    }
+
+    /// `None` if the device is full. Spare buffers may take only the `room` that the budget leaves.
+    fn allocate_anew(&self, bytes: usize, room: usize) -> Result<Option<u64>> {
+        for room in [room.min(MOST_SPARE_TOTAL), 0] {
+            self.context.spares.fit_in(room);
+            let mut address = 0;
+            // SAFETY: the out-pointer is to a local.
+            let status = unsafe { sys::cuMemAllocAsync(&mut address, bytes + PADDING, self.stream.bind()?) };
+            if status != sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+                return check("cuMemAllocAsync", status).map(|()| Some(address));
+            }
+        }
+        Ok(None)
     }
 
     pub(crate) fn allocate_filled(&self, bytes: usize, value: u8) -> Result<Buffer> {

@@ -69,7 +69,10 @@ pub(super) fn read(gpu: &Gpu, schema: &Schema, unit: &[Piece]) -> Result<Batch> 
         if let (Some(chunks), Some(bits)) = (chunks, device_bits(field.data_type())) {
             // The kernel only clears bits, so that tiles which share a word need no order.
             let ones = || gpu.allocate_filled(bytes_for(rows, 1), 0xff).map(Arc::new);
-            let optional = chunks.iter().any(|(chunk, _)| chunk.column_descr().max_def_level() > 0);
+            let optional = chunks.iter().any(|(chunk, _)| {
+                let counted = chunk.statistics().and_then(|statistics| statistics.null_count_opt());
+                chunk.column_descr().max_def_level() > 0 && counted != Some(0)
+            });
             let column = DeviceColumn {
                 data_type: field.data_type().clone(),
                 bits,
@@ -194,6 +197,11 @@ impl Chunk<'_> {
                 read(to)?;
                 (self.layout(&page, to)).ok_or_else(|| self.error(damaged("a page is damaged")))
             })?;
+            if layout.validity.is_some() && self.target.column.validity.is_none() {
+                // The footer's count of NULLs was wrong, as some writers' are.
+                self.target.declined.store(true, Relaxed);
+                return Ok(());
+            }
             let mut tile = Tile { values: placed.address + layout.values as u64, ..Tile::default() };
             if matches!(page.encoding, header::PLAIN_DICTIONARY | header::RLE_DICTIONARY) {
                 let missing = || self.error(damaged("its dictionary is missing"));

@@ -13,7 +13,7 @@ use super::{Piece, unit_rows};
 use crate::Result;
 
 /// A reader costs time to set up, so it is given columns until it has about this many values.
-const TASK_VALUES: usize = 1 << 16;
+const TASK_VALUES: usize = 1 << 14;
 
 /// The arrays of `columns`, which are positions in `schema`, over all the pieces.
 pub(super) fn read(schema: &Schema, columns: &[usize], unit: &[Piece]) -> Result<Vec<ArrayRef>> {

@@ -14,8 +14,9 @@ use crate::simd::{Real, sum, vectorized, with_real};
 
 /// A warp multiplies one group of features by another.
 const GROUP: usize = 32;
-const TILE_ROWS: usize = 64;
-const TILE_STRIDE: usize = TILE_ROWS + 4;
+const THREADS: usize = 512;
+/// Tiles are as long as fit in this much shared memory. Loads in flight need the rest, as cache.
+const MOST_SHARED_BYTES: usize = 144 << 10;
 /// The groups that fit in shared memory together.
 const MOST_GROUPS: usize = 4;
 /// A pair's products, then its left group's sums, then the weight.
@@ -102,16 +103,16 @@ impl Pass for Gram {
             2..=4 => 2,
             _ => 1,
         };
-        let threads = pairs * slices * 32;
-        let shared_bytes = (groups * GROUP * (TILE_STRIDE + 1) + TILE_ROWS) * 8;
+        let bytes_for = |tile_rows: usize| (groups * GROUP * (2 * (tile_rows + 4) + 1) + 2 * tile_rows) * 8;
+        let room = gpu.properties().shared_memory.min(MOST_SHARED_BYTES);
+        let tile_rows = [128, 64].into_iter().find(|&rows| bytes_for(rows) <= room).unwrap_or(32);
         let settings = format!(
-            "{}\nconstexpr int PAIRS = {pairs}, SLICES = {slices}, GROUPS = {groups};",
+            "{}\nconstexpr int PAIRS = {pairs}, SLICES = {slices}, GROUPS = {groups}, TILE_ROWS = {tile_rows};",
             self.0.weighted_setting()
         );
         let kernel = loader.kernel(source!("gram.cu"), &settings, c"gram")?;
         // Each block leaves a result that is worth some tiles' work to add up.
-        let ranges = (gpu.resident_blocks(kernel, threads, shared_bytes)? / jobs.len())
-            .clamp(1, loader.rows().div_ceil(8 * TILE_ROWS));
+        let ranges = (gpu.properties().multiprocessors / jobs.len()).clamp(1, loader.rows().div_ceil(4 * tile_rows));
 
         let (mut panels, mut tasks) = (Vec::new(), Vec::new());
         let mut all_pairs = Vec::new();
@@ -137,7 +138,7 @@ impl Pass for Gram {
             partials.address(),
             shift.address(),
         ];
-        let grid = Grid { blocks: ranges * jobs.len(), threads, shared_bytes };
+        let grid = Grid { blocks: ranges * jobs.len(), threads: THREADS, shared_bytes: bytes_for(tile_rows) };
         // SAFETY: each warp with a task has its own place in `partials`.
         unsafe { loader.launch(kernel, grid, &panels, &arguments)? };
         let totals = sum_partials(gpu, &partials, numbers)?;

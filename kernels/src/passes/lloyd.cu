@@ -7,7 +7,11 @@
 #include "fragment.cuh"
 #include "generated.cuh"
 
-constexpr int THREADS = 128;
+// A block is one warp, so that the few with many rows to measure hold up no others.
+constexpr int THREADS = WARP;
+constexpr int BLOCKS = HELD > 4 ? 12 : 16;
+// Centres measured at once, to overlap their loads.
+constexpr int MEASURED = 4;
 // Centres are dealt into this many lots, and a row tracks the best two scores of each. The best is a
 // candidate; only if the second is close too must the whole lot be measured.
 constexpr int LOTS = FRAGMENT;
@@ -108,28 +112,60 @@ INLINE void screen(const uint4* __restrict__ rows, const uint4* __restrict__ cen
   __syncwarp();
 }
 
-INLINE Real squared_distance(const Real* __restrict__ point, const Real* __restrict__ centre, int width) {
-  Real sum = 0;
+// The nearest centre found so far. The first wins a tie.
+struct Nearest {
+  Real distance;
+  int centre;
+
+  // The whole warp measures one point against some centres.
+  template <int COUNT> INLINE void consider(const Real* __restrict__ point, const Real* __restrict__ centres, int width, const int (&which)[COUNT]) {
+    Real sums[COUNT] = {};
 #pragma unroll 2
-  for (int feature = lane_id(); feature < width; feature += WARP) {
-    Real gap = point[feature] - centre[feature];
-    sum = fma(gap, gap, sum);
+    for (int feature = lane_id(); feature < width; feature += WARP)
+#pragma unroll
+      for (int k = 0; k < COUNT; k++) {
+        Real gap = point[feature] - centres[i64(which[k]) * width + feature];
+        sums[k] = fma(gap, gap, sums[k]);
+      }
+#pragma unroll
+    for (int k = 0; k < COUNT; k++) {
+      Real sum = warp_sum(sums[k]);
+      if (sum < distance || (sum == distance && which[k] < centre)) distance = sum, centre = which[k];
+    }
   }
-  return warp_sum(sum);
+};
+
+// Adds the rows of the lanes in `moved`, times `sign`, to each lane's cluster. Rows of one cluster are
+// summed first, which in the first steps spares most of the atomics.
+INLINE void add_rows(u32 moved, int cluster, i64 sign, const Real* __restrict__ points, const f64* __restrict__ weights,
+                     int width, const f64* __restrict__ units, u64* coarse, u64* fine) {
+  while (moved) {
+    int shared = __shfl_sync(ALL_LANES, cluster, __ffs(moved) - 1);
+    u32 members = __ballot_sync(ALL_LANES, cluster == shared) & moved;
+    moved &= ~members;
+#pragma unroll 1
+    for (int at = lane_id(); at < width + 2; at += WARP) {
+      i64 wholes = 0, rests = 0;
+      for (u32 left = members; left; left &= left - 1) {
+        int row = __ffs(left) - 1;
+        f64 weight = weights ? weights[row] : 1;
+        f64 value = units[at] * (at < width ? weight * points[row * width + at] : at == width ? weight : 1);
+        i64 whole = __double2ll_rn(value);
+        wholes += whole;
+        rests += __double2ll_rn((value - f64(whole)) * FINE_UNITS);
+      }
+      i64 cell = i64(shared) * (width + 2) + at;
+      if (wholes) atomicAdd(coarse + cell, u64(sign * wholes));
+      if (rests) atomicAdd(fine + cell, u64(sign * rests));
+    }
+  }
 }
 
-INLINE void move_value(u64* cells, i64 to, i64 from, i64 amount) {
-  if (amount == 0) return;
-  atomicAdd(cells + to, u64(amount));
-  if (from >= 0) atomicAdd(cells + from, u64(-amount));
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     step(const Real* __restrict__ centres, i64 count, i64 width, const uint4* centre_fragments, const float4* half_norms,
          Sums* sums, const Real* __restrict__ points, const uint4* fragments, const Size* __restrict__ sizes, i32* clusters,
          const f64* __restrict__ weights, i64 rows, const f64* __restrict__ units, i64 copies) {
-  __shared__ Scores all_scores[THREADS / WARP];
-  Scores& scores = all_scores[warp_id()];
+  __shared__ Scores scores;
   i64 row = i64(blockIdx.x) * THREADS + threadIdx.x, first = row - lane_id();
   int tiles = fragments_for(count), depth = HELD ? HELD : fragments_for(width);
   u32 tile_bits = low_bits(32 - __clz(tiles - 1));
@@ -163,43 +199,42 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int feature = 0; feature < width; feature += 64 / sizeof(Real)) prefetch(points + row * width + feature);
 
   for (u32 left = __ballot_sync(ALL_LANES, unsure); left; left &= left - 1) {
-    int owner = __ffs(left) - 1, nearest = count;
+    int owner = __ffs(left) - 1, last = count - 1;
+    const Real* point = points + (first + owner) * width;
     u32 whole_lots = __shfl_sync(ALL_LANES, crowded, owner);
-    Real least = infinity<Real>();
-    for (u32 lots = __shfl_sync(ALL_LANES, near, owner); lots; lots &= lots - 1) {
-      int lot = __ffs(lots) - 1, best_tile = __float_as_uint(scores.best[owner][lot]) & tile_bits;
-      bool whole = whole_lots >> lot & 1;
-      int end = min(count, i64(whole ? tiles : best_tile + 1) * FRAGMENT);
-      for (int centre = centre_of(whole ? 0 : best_tile, lot); centre < end; centre += FRAGMENT) {
-        Real distance = squared_distance(points + (first + owner) * width, centres + centre * width, width);
-        if (distance < least || (distance == least && centre < nearest)) least = distance, nearest = centre;
-      }
+    auto best_of = [&](u32 lots) INLINED {
+      return min(last, centre_of(__float_as_uint(scores.best[owner][__ffs(lots) - 1]) & tile_bits, __ffs(lots) - 1));
+    };
+    Nearest nearest = {infinity<Real>(), last};
+    for (u32 lots = __shfl_sync(ALL_LANES, near, owner) & ~whole_lots; lots;) {
+      u32 others = lots & lots - 1;
+      nearest.consider<2>(point, centres, width, {best_of(lots), best_of(others ? others : lots)});
+      lots = others & others - 1;
     }
-    if (lane_id() == owner) cluster = min(nearest, int(count) - 1);
+    for (; whole_lots; whole_lots &= whole_lots - 1)
+      for (int tile = 0; tile < tiles; tile += MEASURED) {
+        int which[MEASURED];
+#pragma unroll
+        for (int k = 0; k < MEASURED; k++) which[k] = min(last, centre_of(tile + k, __ffs(whole_lots) - 1));
+        nearest.consider(point, centres, width, which);
+      }
+    if (lane_id() == owner) cluster = nearest.centre;
   }
 
   u32 moved = __ballot_sync(ALL_LANES, row < rows && cluster != old);
   if (!moved) return;
   if (moved >> lane_id() & 1) clusters[row] = cluster;
-  i64 stride = width + 2, cells = count * stride + 1;
+  i64 cells = count * (width + 2) + 1;
   u64* coarse = sums->cells + blockIdx.x % u32(copies) * 2 * cells;
   if (lane_id() == 0) atomicAdd(coarse + cells - 1, u64(__popc(moved)));
-  for (; moved; moved &= moved - 1) {
-    int owner = __ffs(moved) - 1;
-    i64 to = __shfl_sync(ALL_LANES, cluster, owner) * stride, from = __shfl_sync(ALL_LANES, old, owner) * stride;
-    f64 weight = weights ? weights[first + owner] : 1;
-    for (int at = lane_id(); at < stride; at += WARP) {
-      f64 value = units[at] * (at < width ? weight * points[(first + owner) * width + at] : at == width ? weight : 1);
-      f64 whole = rint(value);
-      move_value(coarse + at, to, from, i64(whole));
-      move_value(coarse + cells + at, to, from, __double2ll_rn((value - whole) * FINE_UNITS));
-    }
-  }
+  points += first * width, weights += weights ? first : 0;
+  add_rows(moved, cluster, 1, points, weights, width, units, coarse, coarse + cells);
+  add_rows(moved & __ballot_sync(ALL_LANES, old >= 0), old, -1, points, weights, width, units, coarse, coarse + cells);
 }
 
 // Adds up the copies of the table, and turns its integers back into floats.
 extern "C" __global__ void finish(const Sums* __restrict__ sums, i64 copies, i64 cells, i64 width, const f64* units, f64* totals) {
-  i64 cell = i64(blockIdx.x) * THREADS + threadIdx.x;
+  i64 cell = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (cell >= cells) return;
   u64 coarse = 0, fine = 0;
 #pragma unroll 8

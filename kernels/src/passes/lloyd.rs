@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 use serde::{Deserialize, Serialize};
 
 use super::{Block, Features, Partial, Pass, add_to};
+use crate::Result;
 use crate::dataset::Shard;
 use crate::gpu::{Buffer, Gpu, Grid, Source, source};
 use crate::program::{Dense, Functions, nearest};
 use crate::simd::{Real, with_real};
-use crate::{Error, Result};
 
 const LLOYD: Source = source!("lloyd.cu");
 const NO_CLUSTER: i32 = -1;
@@ -21,7 +21,8 @@ const MOST_HELD_FRAGMENTS: usize = 8;
 const PACK_THREADS: usize = 256;
 const PACK_ROWS: usize = 128;
 const PACK_FEATURES: usize = 32;
-const STEP_THREADS: usize = 128;
+const STEP_THREADS: usize = 32;
+const FINISH_THREADS: usize = 128;
 /// Small tables of sums are repeated until they have this many cells, to spread the atomics.
 const SPREAD_CELLS: usize = 1 << 16;
 
@@ -63,18 +64,13 @@ struct Packed {
     clusters: Buffer,
 }
 
-fn workspace<T: Send + Sync + 'static>(shard: &Shard) -> Result<&T> {
-    let workspace = shard.workspace.as_ref().and_then(|any| any.downcast_ref());
-    workspace.ok_or_else(|| Error::Internal("another solver's workspace".into()))
-}
-
 impl Pass for Lloyd {
     type Partial = Moves;
 
     fn on_cpu(&self, functions: &dyn Functions, shard: &mut Shard) -> Result<Moves> {
         let unassigned = (0..shard.batch.rows).map(|_| AtomicI32::new(NO_CLUSTER));
         (shard.workspace).get_or_insert_with(|| Box::new(unassigned.collect::<Vec<_>>()));
-        let clusters: &Vec<AtomicI32> = workspace(shard)?;
+        let clusters: &Vec<AtomicI32> = shard.workspace()?;
         self.features.reduce_blocks(functions, &shard.batch, |block| {
             let clusters = &clusters[block.rows.clone()];
             with_real!(block.columns[0].data_type(), T => self.of_block::<T>(&block, clusters))
@@ -85,7 +81,7 @@ impl Pass for Lloyd {
         if shard.workspace.is_none() {
             shard.workspace = Some(Box::new(self.pack(gpu, functions, shard)?));
         }
-        let packed: &Packed = workspace(shard)?;
+        let packed: &Packed = shard.workspace()?;
         let (rows, width, count) = (shard.batch.rows, self.reach.len(), self.centres.rows.len());
         let (tiles, depth) = (count.div_ceil(FRAGMENT), width.div_ceil(FRAGMENT));
         let (centres, real) = with_real!(self.features.program.output_type(0), T => {
@@ -127,7 +123,7 @@ impl Pass for Lloyd {
             gpu.launch(kernel(c"pack_centres")?, Grid::new(tiles, 32), &[&shared[..], &scale].concat())?;
             let grid = Grid::new(rows.div_ceil(STEP_THREADS), STEP_THREADS);
             gpu.launch(kernel(c"step")?, grid, &[&shared[..], &step].concat())?;
-            let grid = Grid::new(cells.div_ceil(STEP_THREADS), STEP_THREADS);
+            let grid = Grid::new(cells.div_ceil(FINISH_THREADS), FINISH_THREADS);
             gpu.launch(kernel(c"finish")?, grid, &finish)?;
         }
         let mut sums = gpu.get::<f64>(&totals)?;

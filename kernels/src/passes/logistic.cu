@@ -48,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   f64 loss = 0;
 
   for (i64 first = i64(blockIdx.x) * TILE_ROWS; first < rows; first += i64(gridDim.x) * TILE_ROWS) {
-    Rows mine(first + 4 * lane_id(), rows);
+    Rows mine(first + 4 * lane_id(), rows), and_next(first + 4 * lane_id(), rows, gridDim.x * TILE_ROWS);
     bool has_row = threadIdx.x < TILE_ROWS && first + threadIdx.x < rows;
     int truth = has_row ? truths[first + threadIdx.x] : 0;
     f64 weight = WEIGHTED && has_row ? weights[first + threadIdx.x] : 1;
@@ -56,7 +56,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int base = 0; base < margins; base += TILE) {
       const Tile* tile = matrix + base / TILE * stride;
       Quad<Real> sums[TILE] = {};
-      read_across<WARPS>(panel, warp_id(), mine, [&](int feature, const Quad<Real>& x) INLINED {
+      read_across<WARPS>(panel, warp_id(), and_next, [&](int feature, const Quad<Real>& x) INLINED {
         Tile w = tile[feature + 1];
 #pragma unroll
         for (int t = 0; t < TILE; t++)

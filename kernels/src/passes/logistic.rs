@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::{Block, Features, Partial, Pass, add_to, sum_partials};
 use crate::Result;
 use crate::dataset::Shard;
-use crate::gpu::{Gpu, Grid, source};
+use crate::gpu::{Buffer, Gpu, Grid, Kernel, source};
+use crate::program::loader::ResidentProgram;
 use crate::program::{Dense, Functions};
 use crate::simd::{Real, dot, exp_of_negative, ln_one_plus, sum, vectorized, with_real};
 
@@ -34,7 +35,8 @@ impl Partial for Slope {
     }
 }
 
-/// The features are floats of one width, without NULLs.
+/// The features are finite floats of one width, without NULLs. The shard's workspace remembers all
+/// but the margins' values; clear it to change the rest.
 #[derive(Serialize, Deserialize)]
 pub struct LogLoss {
     pub features: Features,
@@ -57,42 +59,71 @@ impl Pass for LogLoss {
     }
 
     fn on_gpu(&self, gpu: &Gpu, functions: &dyn Functions, shard: &mut Shard) -> Result<Slope> {
-        let loader = self.features.loader(gpu, functions, &shard.batch)?;
-        let margins = self.margins.rows.len();
-        let tile = if margins == 1 { 1 } else { CLASS_TILE };
-        let (matrix, real_bytes) = with_real!(&loader.real(), T => {
-            (gpu.put(&self.margins.tiled::<T>(tile))?, size_of::<T>())
-        });
-        let numbers = margins * (loader.width() + 1) + 1;
-        let residual_bytes = margins.next_multiple_of(tile) * TILE_ROWS * real_bytes;
-        let in_shared = residual_bytes + numbers * 8 <= MOST_SHARED_BYTES;
-        let shared_bytes = if in_shared { residual_bytes + numbers * 8 } else { 0 };
-        let settings = format!(
-            "{}\nconstexpr int TILE = {tile};\nconstexpr bool IN_SHARED = {in_shared};",
-            self.features.weighted_setting()
-        );
-        let kernel = loader.kernel(source!("logistic.cu"), &settings, c"log_loss")?;
-        let blocks = (gpu.resident_blocks(kernel, THREADS, shared_bytes)?).min(loader.rows().div_ceil(TILE_ROWS));
-        let partials = gpu.allocate(blocks * numbers * 8)?;
-        let residuals = gpu.allocate(if in_shared { 0 } else { blocks * residual_bytes })?;
+        if shard.workspace.is_none() {
+            shard.workspace = Some(Box::new(self.prepare(gpu, functions, shard)?));
+        }
+        let Prepared { program, kernel, grid, residuals, partials } = shard.workspace()?;
+        let matrix =
+            with_real!(self.features.program.output_type(0), T => gpu.put(&self.margins.tiled::<T>(self.tile()))?);
         let arguments = [
+            program.words.address(),
+            shard.batch.rows as u64,
             shard.batch.columns[self.classes].device()?.values.address(),
             self.features.weights_address(&shard.batch)?,
             matrix.address(),
-            margins as u64,
+            self.margins.rows.len() as u64,
             residuals.address(),
             partials.address(),
         ];
-        let grid = Grid { blocks, threads: THREADS, shared_bytes };
-        // SAFETY: each block has its own part of both workspaces.
-        unsafe { loader.launch(kernel, grid, &loader.whole(), &arguments)? };
-        let mut gradient = sum_partials(gpu, &partials, numbers)?;
+        // SAFETY: each block has its own part of both buffers.
+        unsafe { gpu.launch(*kernel, *grid, &arguments)? };
+        let mut gradient = sum_partials(gpu, partials, self.numbers())?;
         let loss = gradient.pop().unwrap_or_default();
         Ok(Slope { loss, gradient })
     }
 }
 
+/// What stays the same from one iteration to the next.
+struct Prepared {
+    program: ResidentProgram,
+    kernel: Kernel,
+    grid: Grid,
+    residuals: Buffer,
+    partials: Buffer,
+}
+
 impl LogLoss {
+    fn tile(&self) -> usize {
+        if self.margins.rows.len() == 1 { 1 } else { CLASS_TILE }
+    }
+
+    /// The gradient and the loss.
+    fn numbers(&self) -> usize {
+        self.margins.rows.len() * (self.features.width() + 1) + 1
+    }
+
+    fn prepare(&self, gpu: &Gpu, functions: &dyn Functions, shard: &Shard) -> Result<Prepared> {
+        let (loader, tile) = (self.features.loader(gpu, functions, &shard.batch)?, self.tile());
+        let real_bytes = with_real!(&loader.real(), T => size_of::<T>());
+        let residual_bytes = self.margins.rows.len().next_multiple_of(tile) * TILE_ROWS * real_bytes;
+        let workspace_bytes = residual_bytes + self.numbers() * 8;
+        let in_shared = workspace_bytes <= MOST_SHARED_BYTES;
+        let shared_bytes = if in_shared { workspace_bytes } else { 0 };
+        let settings = format!(
+            "{}\nconstexpr int TILE = {tile};\nconstexpr bool IN_SHARED = {in_shared};",
+            self.features.weighted_setting()
+        );
+        let kernel = loader.kernel(source!("logistic.cu"), &settings, c"log_loss")?;
+        let blocks = gpu.resident_blocks(kernel, THREADS, shared_bytes)?.min(loader.rows().div_ceil(TILE_ROWS));
+        Ok(Prepared {
+            program: loader.into_resident()?,
+            kernel,
+            grid: Grid { blocks, threads: THREADS, shared_bytes },
+            residuals: gpu.allocate(if in_shared { 0 } else { blocks * residual_bytes })?,
+            partials: gpu.allocate(blocks * self.numbers() * 8)?,
+        })
+    }
+
     fn of_block<T: Real>(&self, block: &Block, classes: &[i32]) -> Slope {
         let features = block.slices::<T>();
         let mut residuals = self.margins.sums::<T, false>(&features);

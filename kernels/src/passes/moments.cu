@@ -33,7 +33,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     feature = position;
     seen += __popc(rows.live);
     Quad<f64> row_weights = {1, 1, 1, 1};
-    if (WEIGHTED) row_weights = load_column<f64>(weights, rows.first).values;
+    if (WEIGHTED) row_weights = load_column<f64>(weights, rows).values;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       Real x = cells[i].value;

@@ -16,13 +16,17 @@ use super::{Functions, NodeId, NodeMap, Op, Operand, Program, host_ops};
 use crate::Result;
 use crate::column::{Batch, Column, Unfilled};
 
-/// Half of a typical L2 cache.
-const BLOCK_BYTES: usize = 512 << 10;
+/// A block's values fill about half of a typical L2 cache.
+const BLOCK_VALUES: usize = 1 << 17;
+/// A small batch is cut finer, so that threads can share it, but not below this.
+const LEAST_BLOCK_VALUES: usize = 1 << 15;
+const LEAST_BLOCKS: usize = 16;
 
-/// The blocks of a batch. They depend on the program alone, never on the number of threads.
+/// The blocks of a batch. They never depend on the number of threads.
 pub(crate) fn blocks(program: &Program, rows: usize) -> Vec<Range<usize>> {
-    let row_bytes = (program.columns_read().len().max(program.outputs.len()) * 4).max(1);
-    let size = (BLOCK_BYTES / row_bytes).next_power_of_two().clamp(1024, 8192);
+    let width = program.columns_read().len().max(program.outputs.len()).max(1);
+    let usual = (BLOCK_VALUES / width).next_power_of_two().clamp(1024, 8192);
+    let size = (rows / LEAST_BLOCKS).max(LEAST_BLOCK_VALUES / width).max(width).next_power_of_two().min(usual);
     let block = |first: usize| first..rows.min(first + size);
     (0..rows).step_by(size).map(block).collect()
 }

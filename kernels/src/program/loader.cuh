@@ -7,6 +7,16 @@
 #pragma once
 #include "cell.cuh"
 
+// A thread's four rows. Past the end it reads row 0 instead, so that warps stay together. A kernel that
+// will come to the rows `ahead` of these can have them brought into cache now.
+struct Rows {
+  i64 first;
+  u32 live, ahead;
+  INLINE Rows(i64 row, i64 end, u32 ahead = 0)
+      : first(row < end ? row : 0), live(low_bits(min(end - row, 4ll))), ahead(row + ahead < end ? ahead : 0) {}
+  INLINE bool has(int i) const { return live >> i & 1; }
+};
+
 // Four rows of a column.
 template <class T> struct Loaded {
   Quad<T> values;
@@ -16,11 +26,12 @@ template <class T> struct Loaded {
 
 INLINE u32 load_nibble(u64 bitmap, i64 row) { return __ldg(reinterpret_cast<const u32*>(bitmap) + row / 32) >> row % 32; }
 
-template <class T> INLINE Loaded<T> load_column(u64 address, i64 row) {
-  const T* first = reinterpret_cast<const T*>(address) + row;
+template <class T> INLINE Loaded<T> load_column(u64 address, Rows rows) {
+  const T* first = reinterpret_cast<const T*>(address) + rows.first;
+  if (!same<T, bool> && rows.ahead) prefetch(first + rows.ahead);
   Quad<T> values;
   if constexpr (same<T, bool>) {
-    u32 bits = load_nibble(address, row);
+    u32 bits = load_nibble(address, rows.first);
     values = {bool(bits & 1), bool(bits & 2), bool(bits & 4), bool(bits & 8)};
   } else if constexpr (sizeof(T) == 1) values = bit_cast<Quad<T>>(__ldg(reinterpret_cast<const u32*>(first)));
   else if constexpr (sizeof(T) == 2) values = bit_cast<Quad<T>>(__ldg(reinterpret_cast<const uint2*>(first)));
@@ -32,20 +43,12 @@ template <class T> INLINE Loaded<T> load_column(u64 address, i64 row) {
   }
   return {values, 15};
 }
-template <class T> INLINE Loaded<T> load_column(u64 address, u64 validity, i64 row) {
-  return {load_column<T>(address, row).values, load_nibble(validity, row)};
+template <class T> INLINE Loaded<T> load_column(u64 address, u64 validity, Rows rows) {
+  return {load_column<T>(address, rows).values, load_nibble(validity, rows.first)};
 }
 
 // Defines Real, SHAPES, each Shape, for_each_shape, and the settings of the including kernel.
 #include "generated.cuh"
-
-// A thread's four rows. Past the end it reads row 0 instead, so that warps stay together.
-struct Rows {
-  i64 first;
-  u32 live;
-  INLINE Rows(i64 row, i64 end) : first(row < end ? row : 0), live(low_bits(min(end - row, 4ll))) {}
-  INLINE bool has(int i) const { return live >> i & 1; }
-};
 
 // Some of the outputs. Word 0 of the program is the first row with a fault; then come the panels' offsets.
 struct Panel {
@@ -78,7 +81,7 @@ template <int STRIDE, class Sink> INLINE void read_across(Panel panel, int first
       typename Shape::Inputs inputs[DEPTH];
 #pragma unroll
       for (int k = 0; k < DEPTH; k++)
-        if (index + k * STRIDE < count) inputs[k] = Shape::load({base.at + (index + k * STRIDE) * Shape::WORDS}, rows.first);
+        if (index + k * STRIDE < count) inputs[k] = Shape::load({base.at + (index + k * STRIDE) * Shape::WORDS}, rows);
 #pragma unroll
       for (int k = 0; k < DEPTH; k++) {
         if (index + k * STRIDE >= count) break;
@@ -108,7 +111,7 @@ template <int THREADS, class Sink> INLINE void read_down(Panel panel, int entry,
       auto rows_at = [&](int k) INLINED { return Rows(row + (k * THREADS + threadIdx.x) * 4, end); };
       typename Shape::Inputs inputs[Shape::DEPTH];
 #pragma unroll
-      for (int k = 0; k < Shape::DEPTH; k++) inputs[k] = Shape::load(words, rows_at(k).first);
+      for (int k = 0; k < Shape::DEPTH; k++) inputs[k] = Shape::load(words, rows_at(k));
 #pragma unroll
       for (int k = 0; k < Shape::DEPTH; k++) {
         decltype(Shape::evaluate(words, inputs[k], 0)) cells[4];

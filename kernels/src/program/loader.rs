@@ -41,6 +41,13 @@ pub(crate) struct Loader<'a> {
     _tables: Vec<Buffer>,
 }
 
+/// One panel of all the outputs, on the device, and all that it points to.
+pub(crate) struct ResidentProgram {
+    pub words: Buffer,
+    _batch: Batch,
+    _tables: Vec<Buffer>,
+}
+
 impl<'a> Loader<'a> {
     pub fn new(gpu: &'a Gpu, functions: &'a dyn Functions, program: &'a Program, batch: &'a Batch) -> Result<Self> {
         Run::new(&program.graph, gpu, functions, batch).loader(&program.outputs)
@@ -116,12 +123,7 @@ impl<'a> Loader<'a> {
     /// # Safety
     /// As for [`Gpu::launch`].
     pub unsafe fn launch(&self, kernel: Kernel, grid: Grid, panels: &[Vec<usize>], arguments: &[u64]) -> Result<()> {
-        let mut words = vec![NO_FAULT; 1 + panels.len()];
-        for (number, panel) in panels.iter().enumerate() {
-            words[1 + number] = words.len() as u64;
-            words.extend(self.panel_words(panel));
-        }
-        let program = self.gpu.put(&words)?;
+        let program = self.upload(panels)?;
         let arguments = [&[program.address(), self.rows() as u64], arguments].concat();
         // SAFETY: the words address the columns of `self.batch`; the caller vouches for the rest.
         unsafe { self.gpu.launch(kernel, grid, &arguments)? };
@@ -129,6 +131,20 @@ impl<'a> Loader<'a> {
             NO_FAULT => Ok(()),
             row => Err(self.explain_fault(row as u32).unwrap_or_else(|error| error)),
         }
+    }
+
+    fn upload(&self, panels: &[Vec<usize>]) -> Result<Buffer> {
+        let mut words = vec![NO_FAULT; 1 + panels.len()];
+        for (number, panel) in panels.iter().enumerate() {
+            words[1 + number] = words.len() as u64;
+            words.extend(self.panel_words(panel));
+        }
+        self.gpu.put(&words)
+    }
+
+    /// For a kernel that runs many times on rows which an earlier pass has found free of faults.
+    pub fn into_resident(self) -> Result<ResidentProgram> {
+        Ok(ResidentProgram { words: self.upload(&self.whole())?, _batch: self.batch, _tables: self._tables })
     }
 
     /// Where each shape's entries begin, by count and then by word; then the entries.
@@ -186,7 +202,7 @@ fn shape(program: &Program, batch: &Batch, root: NodeId) -> Result<(String, Word
             let addresses = column.addresses().into_iter().filter(|&address| address != 0);
             let addresses: Vec<String> = addresses.map(|a| words.add("u64", &[a])).collect();
             let _ = write!(fields, " Loaded<{t}> c{number};");
-            loads.push(format!("load_column<{t}>({}, row)", addresses.join(", ")));
+            loads.push(format!("load_column<{t}>({}, rows)", addresses.join(", ")));
             nullable.push(column.validity.is_some());
             format!("in.c{number}[i]")
         } else {
@@ -202,7 +218,7 @@ fn shape(program: &Program, batch: &Batch, root: NodeId) -> Result<(String, Word
     let code = format!(
         "enum {{ WORDS = {}, DEPTH = {} }};\n\
          struct Inputs {{{fields} }};\n\
-         static INLINE Inputs load(Words w, i64 row) {{ return {{{}}}; }}\n\
+         static INLINE Inputs load(Words w, Rows rows) {{ return {{{}}}; }}\n\
          static INLINE auto evaluate(Words w, const Inputs& in, int i) {{\n{body}  return n{};\n}}\n",
         words.words.len(),
         if small { DEPTH } else { 1 },

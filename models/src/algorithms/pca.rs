@@ -3,7 +3,7 @@
 use arrow::datatypes::DataType;
 use warpframe_kernels::program::{Dense, DenseKind};
 
-use crate::linalg::eigen;
+use crate::linalg::leading_eigen;
 use crate::model::Parameter;
 use crate::options::{COLUMNS, EXCLUDE, Kind, OptionSpec, Options, SEED};
 use crate::registry::{Algorithm, Fitted, Task, Training};
@@ -60,9 +60,11 @@ fn fit(training: &mut Training) -> Result<Fitted> {
         refuse!("pca cannot give n_components = {count} from {rows} rows");
     }
     let spread = Spread::measure(dataset, features, training.weight)?;
-    let (values, vectors) = eigen(spread.products(features.len(), true).as_ref())?;
+    let covariance = spread.products(features.len(), true);
+    let (values, vectors) = leading_eigen(covariance.as_ref(), count)?;
+
     let components: Vec<Vec<f64>> =
-        (vectors.col_iter().take(count)).map(|vector| with_positive_peak(vector.iter().copied().collect())).collect();
+        (vectors.col_iter()).map(|vector| with_positive_peak(vector.iter().copied().collect())).collect();
 
     // A weight counts as that many rows, so one row's worth is spent on the mean.
     let weight = spread.scatter.weight;
@@ -77,7 +79,7 @@ fn fit(training: &mut Training) -> Result<Fitted> {
         }
     }
     let inputs = centred(dataset, features, &spread.means);
-    let (kept, total) = (values[..count].iter(), values.iter().sum::<f64>().max(f64::MIN_POSITIVE));
+    let (kept, total) = (values.iter(), covariance.diagonal().column_vector().sum().max(f64::MIN_POSITIVE));
     Ok(Fitted {
         outputs: dataset.graph.dense(Dense::unbiased(DenseKind::Linear, rows), &inputs),
         parameters: vec![

@@ -16,11 +16,14 @@ use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 
+use datafusion::physical_plan::projection::ProjectionExec;
+
 pub(crate) use explain::Explaining;
 use explain::OnCpu;
 use stretch::Stretch;
 
 use crate::devices::Devices;
+use crate::operators::Exec;
 use crate::{DeviceChoice, Settings};
 
 type Plan = Arc<dyn ExecutionPlan>;
@@ -46,24 +49,25 @@ const PLUMBING: &[&str] = &[
 
 /// DataFusion's rules, and then ours.
 pub(crate) fn physical_rules(devices: Arc<Devices>) -> Vec<Rule> {
-    let adjust = |rule: Rule| match rule.name() {
-        "ProjectionPushdown" => Arc::new(UnlessOnGpu(rule)),
-        _ => rule,
-    };
-    let rules = PhysicalOptimizer::new().rules.into_iter().map(adjust);
+    let rules = PhysicalOptimizer::new().rules.into_iter().map(|rule| Arc::new(WhereUseful(rule)) as Rule);
     rules.chain([Arc::new(Placement { devices }) as Rule]).collect()
 }
 
-/// Pushing expressions into a source would hide them from the GPU.
+/// One of DataFusion's rules, left out where it would do harm or could do nothing.
 #[derive(Debug)]
-struct UnlessOnGpu(Rule);
+struct WhereUseful(Rule);
 
-impl PhysicalOptimizerRule for UnlessOnGpu {
+/// Whether the plan is one stretch of our own operators, which placement arranges by itself.
+fn is_all_ours(plan: &Plan) -> bool {
+    (plan.is::<Exec>() || plan.is::<ProjectionExec>()) && plan.children().into_iter().all(is_all_ours)
+}
+
+impl PhysicalOptimizerRule for WhereUseful {
     fn optimize(&self, plan: Plan, config: &ConfigOptions) -> Result<Plan> {
-        match Settings::of(config).effective_device() {
-            DeviceChoice::Gpu => Ok(plan),
-            _ => self.0.optimize(plan, config),
-        }
+        // Expressions pushed into a source would be hidden from the GPU.
+        let hides_work =
+            || self.name() == "ProjectionPushdown" && Settings::of(config).effective_device() == DeviceChoice::Gpu;
+        if is_all_ours(&plan) || hides_work() { Ok(plan) } else { self.0.optimize(plan, config) }
     }
 
     fn name(&self) -> &str {

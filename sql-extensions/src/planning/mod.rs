@@ -13,14 +13,18 @@ mod training;
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DFSchema, Result, TableReference, plan_err};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
+use datafusion::optimizer::OptimizerRule;
+use datafusion::optimizer::optimize_projections::OptimizeProjections;
 use datafusion::sql::parser::Statement;
 use datafusion::sql::planner::object_name_to_table_reference;
 use datafusion::sql::sqlparser::ast::ObjectName;
 
 pub(crate) use node::RemovePipeMarks;
+use node::{Node, Task};
 pub(crate) use physical::PhysicalPlanner;
 use relations::{CacheTarget, Relations};
 
@@ -42,6 +46,22 @@ pub(crate) fn check_distinct_names(schema: &DFSchema) -> Result<()> {
     match schema.fields().iter().find(|field| !seen.insert(field.name())) {
         Some(field) => plan_err!("a table cannot have two columns named \"{}\"; rename one with AS", field.name()),
         None => Ok(()),
+    }
+}
+
+/// A plan that only passes columns between our own nodes gains nothing from DataFusion's other
+/// rules, which would take longer than running it on a small table.
+pub(crate) fn optimize(state: &SessionState, plan: &LogicalPlan) -> Result<LogicalPlan> {
+    let needs_more = |plan: &LogicalPlan| {
+        Ok(match plan {
+            LogicalPlan::Projection(projection) => projection.expr.iter().any(|expr| expr.try_as_col().is_none()),
+            LogicalPlan::SubqueryAlias(_) | LogicalPlan::TableScan(_) => false,
+            _ => Node::of(plan).is_none_or(|node| matches!(node.work.task, Task::PipeStep)),
+        })
+    };
+    match plan.exists(needs_more)? {
+        true => state.optimize(plan),
+        false => Ok(OptimizeProjections::new().rewrite(plan.clone(), state)?.data),
     }
 }
 

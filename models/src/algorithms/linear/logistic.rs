@@ -186,7 +186,9 @@ impl Problem<'_> {
             coordinates.solve(&mut gradient, false);
             Ok(Point { position, value, gradient })
         };
-        minimize(objective, start, most, tolerance)
+        let search = minimize(objective, start, most, tolerance);
+        dataset.clear_workspaces();
+        search
     }
 }
 
