@@ -12,6 +12,10 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     let arguments = <cli::Arguments as clap::Parser>::parse();
+    // A panic reaches the user as its statement's error. The decoders' ones name the damaged file.
+    if std::env::var_os("RUST_BACKTRACE").is_none() {
+        std::panic::set_hook(Box::new(|_| {}));
+    }
     let runtime = tokio::runtime::Builder::new_multi_thread().thread_stack_size(STACK_BYTES).build();
     let outcome = runtime.map_err(cli::Failure::from).and_then(|runtime| {
         let handle = runtime.handle().clone();

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use arrow::array::{Array, ArrayRef, AsArray, PrimitiveArray};
 use arrow::buffer::NullBuffer;
 use arrow::datatypes::{ArrowNativeType, ArrowPrimitiveType, Float32Type, Float64Type};
-use num_traits::Float;
+use num_traits::{Float, NumAssign};
 
 pub(crate) const LANES: usize = 16;
 
@@ -45,7 +45,7 @@ macro_rules! with_real {
 }
 pub(crate) use with_real;
 
-pub(crate) trait Real: Float + ArrowNativeType + bytemuck::Pod + faer::traits::ComplexField + Into<f64> {
+pub(crate) trait Real: Float + NumAssign + ArrowNativeType + bytemuck::Pod + Into<f64> {
     type Arrow: ArrowPrimitiveType<Native = Self>;
 
     fn of(value: f64) -> Self;

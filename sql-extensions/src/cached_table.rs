@@ -7,6 +7,7 @@ use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::{SchemaProvider, Session, TableProvider};
 use datafusion::common::{Result, plan_err};
 use datafusion::execution::memory_pool::MemoryReservation;
+use datafusion::logical_expr::dml::InsertOp;
 use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use warpframe_kernels::Device;
@@ -75,6 +76,15 @@ impl TableProvider for CachedTable {
 
     fn table_type(&self) -> TableType {
         TableType::Base
+    }
+
+    async fn insert_into(
+        &self,
+        _: &dyn Session,
+        _: Arc<dyn ExecutionPlan>,
+        _: InsertOp,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        plan_err!("a cached table is a snapshot; UNCACHE it before changing it")
     }
 
     async fn scan(

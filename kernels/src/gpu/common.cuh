@@ -24,14 +24,14 @@ template <class A> constexpr bool same<A, A> = true;
 
 // Four values that move in one access.
 template <class T> struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Quad {
-  T at[4];
+    T at[4];
 };
 
 template <class To, class From> INLINE To bit_cast(From from) {
-  static_assert(sizeof(To) == sizeof(From), "sizes differ");
-  To to;
-  memcpy(&to, &from, sizeof(To));
-  return to;
+    static_assert(sizeof(To) == sizeof(From), "sizes differ");
+    To to;
+    memcpy(&to, &from, sizeof(To));
+    return to;
 }
 
 template <class T> INLINE T not_a_number() { return T(__int_as_float(0x7fc00000)); }
@@ -43,28 +43,28 @@ INLINE int warp_id() { return threadIdx.x / WARP; }
 // The same sum, added in the same order, in every lane.
 template <class T> INLINE T warp_sum(T value) {
 #pragma unroll
-  for (int distance = WARP / 2; distance; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
-  return value;
+    for (int distance = WARP / 2; distance; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+    return value;
 }
 
 // The sum of `value` over the block's earlier threads. Every thread must call it.
 template <int THREADS> INLINE u32 sum_before(u32 value, u32& total) {
-  __shared__ u32 warp_totals[THREADS / WARP];
-  u32 running = value;
+    __shared__ u32 warp_totals[THREADS / WARP];
+    u32 running = value;
 #pragma unroll
-  for (int distance = 1; distance < WARP; distance *= 2) {
-    u32 earlier = __shfl_up_sync(ALL_LANES, running, distance);
-    if (lane_id() >= distance) running += earlier;
-  }
-  __syncthreads();
-  if (lane_id() == WARP - 1) warp_totals[warp_id()] = running;
-  __syncthreads();
-  total = 0;
-  for (int warp = 0; warp < THREADS / WARP; warp++) {
-    if (warp < warp_id()) running += warp_totals[warp];
-    total += warp_totals[warp];
-  }
-  return running - value;
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        u32 earlier = __shfl_up_sync(ALL_LANES, running, distance);
+        if (lane_id() >= distance) running += earlier;
+    }
+    __syncthreads();
+    if (lane_id() == WARP - 1) warp_totals[warp_id()] = running;
+    __syncthreads();
+    total = 0;
+    for (int warp = 0; warp < THREADS / WARP; warp++) {
+        if (warp < warp_id()) running += warp_totals[warp];
+        total += warp_totals[warp];
+    }
+    return running - value;
 }
 
 // Ones in the low `count` bits, for any count.

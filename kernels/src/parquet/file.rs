@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::os::unix::fs::FileExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -51,7 +52,7 @@ impl ParquetFile {
                 reader,
             })
         };
-        open().map_err(|cause| Error::file(&path, cause))
+        unless_damaged(&path, || open().map_err(|cause| Error::file(&path, cause)))
     }
 
     /// Reads strings as views where `wanted` has them so.
@@ -121,6 +122,11 @@ impl ParquetFile {
     pub(super) fn error(&self, cause: impl ToString) -> Error {
         Error::file(&self.path, cause)
     }
+}
+
+/// arrow-rs trusts some of a file's numbers, and panics when a damaged file lies about them.
+pub(super) fn unless_damaged<T>(path: &Path, read: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| Err(Error::file(path, "it is damaged")))
 }
 
 /// Later code relies on every chunk lying inside the file, and on the counts agreeing.

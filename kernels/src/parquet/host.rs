@@ -1,7 +1,5 @@
 //! Decodes columns on the host, with one arrow-rs reader for each task.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use arrow::array::{Array, ArrayRef, RecordBatch, new_null_array};
 use arrow::compute::{CastOptions, cast_with_options, concat};
 use arrow::datatypes::Schema;
@@ -9,6 +7,7 @@ use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use rayon::prelude::*;
 
+use super::file::unless_damaged;
 use super::{Piece, unit_rows};
 use crate::Result;
 
@@ -36,9 +35,7 @@ fn read_piece(schema: &Schema, columns: &[usize], piece: &Piece) -> Result<Vec<A
     let mut present: Vec<usize> = fields().filter_map(|f| Some(file.column(f.name())?.0)).collect();
     present.sort_unstable();
     present.dedup();
-    // The decoders trust some lengths in a page, and panic when a damaged file lies about them.
-    let batch = catch_unwind(AssertUnwindSafe(|| decode(piece, &present)))
-        .unwrap_or_else(|_| Err(file.error("a page is damaged")))?;
+    let batch = unless_damaged(file.path(), || decode(piece, &present))?;
     let options = CastOptions { safe: false, ..CastOptions::default() };
     let array = |field: &arrow::datatypes::Field| {
         let position = file.column(field.name()).and_then(|c| present.binary_search(&c.0).ok());

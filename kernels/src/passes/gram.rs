@@ -1,7 +1,6 @@
 //! The means of the features and the sums of their products.
 
-use faer::linalg::matmul::triangular::{BlockStructure, matmul};
-use faer::{Accum, MatMut, MatRef, Par};
+use num_traits::Float;
 use serde::{Deserialize, Serialize};
 
 use super::moments::split_sum;
@@ -10,17 +9,21 @@ use crate::Result;
 use crate::dataset::Shard;
 use crate::gpu::{Gpu, Grid, source};
 use crate::program::Functions;
-use crate::simd::{Real, sum, vectorized, with_real};
+use crate::simd::{Real, dot, sum, sum_lanes, vectorized, with_real};
 
 /// A warp multiplies one group of features by another.
 const GROUP: usize = 32;
 const THREADS: usize = 512;
-/// Tiles are as long as fit in this much shared memory. Loads in flight need the rest, as cache.
-const MOST_SHARED_BYTES: usize = 144 << 10;
 /// The groups that fit in shared memory together.
 const MOST_GROUPS: usize = 4;
 /// A pair's products, then its left group's sums, then the weight.
 const PAIR_NUMBERS: usize = GROUP * GROUP + GROUP + 1;
+
+const VECTOR_BYTES: usize = 64;
+/// The CPU keeps the products of this many columns with as many others in registers.
+const CPU_TILE: usize = 4;
+/// It multiplies this many columns, which stay in L2, by all the others before it takes more.
+const CPU_PANEL: usize = 64;
 
 /// Sums around `shift`. A missing or infinite value makes its column's sums NaN.
 #[derive(Debug, Serialize, Deserialize)]
@@ -84,10 +87,10 @@ impl Pass for Gram {
     fn on_cpu(&self, functions: &dyn Functions, shard: &mut Shard) -> Result<Scatter> {
         self.0.reduce_blocks(functions, &shard.batch, |block| {
             with_real!(block.columns[0].data_type(), T => {
-                // The squares of very large or very small floats need the wider type.
-                let (scatter, in_range) = of_block::<T, T>(&block);
-                if in_range { scatter } else { of_block::<T, f64>(&block).0 }
-            })
+                            // The squares of very large or very small floats need the wider type.
+                            let (scatter, in_range) = of_block::<T, T, { VECTOR_BYTES / size_of::<T>() }>(&block);
+            if in_range { scatter } else { of_block::<T, f64, { VECTOR_BYTES / 8 }>(&block).0 }
+                        })
         })
     }
 
@@ -104,7 +107,7 @@ impl Pass for Gram {
             _ => 1,
         };
         let bytes_for = |tile_rows: usize| (groups * GROUP * (2 * (tile_rows + 4) + 1) + 2 * tile_rows) * 8;
-        let room = gpu.properties().shared_memory.min(MOST_SHARED_BYTES);
+        let room = gpu.properties().shared_memory;
         let tile_rows = [128, 64].into_iter().find(|&rows| bytes_for(rows) <= room).unwrap_or(32);
         let settings = format!(
             "{}\nconstexpr int PAIRS = {pairs}, SLICES = {slices}, GROUPS = {groups}, TILE_ROWS = {tile_rows};",
@@ -190,55 +193,98 @@ fn assemble(shift: Vec<f64>, pairs: &[(usize, usize)], totals: &[f64]) -> Scatte
 }
 
 /// Multiplies in `Work`, around the block's own means. Also says whether `Work` had the range.
-fn of_block<T: Real, Work: Real>(block: &Block) -> (Scatter, bool) {
+fn of_block<T: Real, Work: Real, const LANES: usize>(block: &Block) -> (Scatter, bool) {
     let (rows, width) = (block.rows.len(), block.columns.len());
     let weight = block.weights.map_or(rows as f64, sum);
-    let roots: Option<Vec<Work>> = (block.weights).map(|weights| weights.iter().map(|w| Work::of(w.sqrt())).collect());
-    // Columns a power of two apart would share their cache sets.
-    let stride = rows.next_multiple_of(32) + 16;
-    let mut centred = vec![Work::of(0.0); stride * width];
-    let (mut shift, mut sums) = (Vec::new(), Vec::new());
-    for (column, to) in block.columns.iter().zip(centred.chunks_mut(stride)) {
-        let (middle, rest) = vectorized!(centre(&T::or_nan(column), roots.as_deref(), &mut to[..rows]));
+    let roots: Option<Vec<Work>> = block.weights.map(|weights| weights.iter().map(|w| Work::of(w.sqrt())).collect());
+    // An odd number of vectors, or the columns would share their cache sets.
+    let stride = rows.div_ceil(LANES) | 1;
+    let mut centred = Vec::with_capacity(stride * LANES * (width + CPU_TILE) + LANES);
+    let unaligned = centred.as_ptr() as usize / size_of::<Work>() % LANES;
+    centred.resize(LANES - unaligned, Work::of(0.0));
+    let (start, mut shift, mut sums) = (centred.len(), Vec::with_capacity(width), Vec::with_capacity(width));
+    for column in &block.columns {
+        let (middle, rest) = vectorized!(centre(&T::or_nan(column), roots.as_deref(), &mut centred));
         shift.push(middle);
         sums.push(rest);
+        centred.resize(start + shift.len() * stride * LANES, Work::of(0.0));
     }
-    let x = MatRef::from_column_major_slice_with_stride(&centred, rows, width, stride);
-    let mut products = vec![Work::of(0.0); width * width];
-    matmul(
-        MatMut::from_column_major_slice_mut(&mut products, width, width),
-        BlockStructure::TriangularLower,
-        Accum::Replace,
-        x.transpose(),
-        BlockStructure::Rectangular,
-        x,
-        BlockStructure::Rectangular,
-        Work::of(1.0),
-        Par::Seq,
-    );
-    let products: Vec<f64> = products.into_iter().map(Into::into).collect();
-    let in_range = size_of::<Work>() == 8
-        || centred.chunks(stride).enumerate().all(|(j, column)| {
-            (1e-25..1e35).contains(&products[j * width + j]) || column.iter().all(|&x| x == Work::of(0.0))
-        });
-    let scatter = Scatter { weight, shift, sums, products };
-    (scatter, in_range)
+    centred.resize(start + width.next_multiple_of(CPU_TILE) * stride * LANES, Work::of(0.0));
+    let columns: Vec<&[[Work; LANES]]> = centred[start..].as_chunks().0.chunks(stride).collect();
+    let products = vectorized!(lower_triangle(&columns, width));
+    let has_range = |j: usize| {
+        (1e-25..1e35).contains(&products[j * width + j])
+            || columns[j].as_flattened().iter().all(|&x| x == Work::of(0.0))
+    };
+    let in_range = size_of::<Work>() == 8 || (0..width).all(has_range);
+    (Scatter { weight, shift, sums, products }, in_range)
 }
 
-/// Writes the deviations from a value near the mean, times the roots of the weights. Returns that
+/// Appends the deviations from a value near the mean, times the roots of the weights. Returns that
 /// value and the weighted sum of the deviations.
 #[inline(always)]
-fn centre<T: Real, Work: Real>(values: &[T], roots: Option<&[Work]>, to: &mut [Work]) -> (f64, f64) {
+fn centre<T: Real, Work: Real>(values: &[T], roots: Option<&[Work]>, to: &mut Vec<Work>) -> (f64, f64) {
     let widen = |x: T| Work::of(x.into());
     // Measured from the first value, a constant column has exactly that value as its mean.
     let first = widen(values[0]);
-    let sample = &values[..values.len().min(64)];
+    let sample = &values[..values.len().min(16)];
     let drift = sample.iter().fold(0.0, |sum, &x| sum + (widen(x) - first).into());
-    let middle = first + Work::of(drift / sample.len() as f64);
-    to.iter_mut().zip(values).for_each(|(to, &x)| *to = widen(x) - middle);
+    let (middle, start) = (first + Work::of(drift / sample.len() as f64), to.len());
+    for (to, &x) in to.spare_capacity_mut()[..values.len()].iter_mut().zip(values) {
+        to.write(widen(x) - middle);
+    }
+    // SAFETY: the loop has written that many values.
+    unsafe { to.set_len(start + values.len()) };
+    let deviations = &mut to[start..];
     let Some(roots) = roots else {
-        return (middle.into(), sum(to).into());
+        return (middle.into(), sum(deviations).into());
     };
-    to.iter_mut().zip(roots).for_each(|(to, &root)| *to *= root);
-    (middle.into(), crate::simd::dot(to, roots).into())
+    deviations.iter_mut().zip(roots).for_each(|(deviation, &root)| *deviation *= root);
+    (middle.into(), dot(deviations, roots).into())
+}
+
+/// A general matrix product would compute both triangles at these sizes, and copy its operands first.
+#[inline(always)]
+fn lower_triangle<T: Real, const LANES: usize>(columns: &[&[[T; LANES]]], width: usize) -> Vec<f64> {
+    let (mut products, tiles) = (vec![0.0; width * width], columns.as_chunks::<CPU_TILE>().0);
+    for panel in (0..tiles.len()).step_by(CPU_PANEL / CPU_TILE) {
+        let panel = panel..tiles.len().min(panel + CPU_PANEL / CPU_TILE);
+        for left in 0..panel.end {
+            for right in left.max(panel.start)..panel.end {
+                for (a, sums) in (left * CPU_TILE..width).zip(tile_products(&tiles[left], &tiles[right])) {
+                    for (b, lanes) in (right * CPU_TILE..width).zip(sums) {
+                        products[a * width + b] = sum_lanes(lanes).into();
+                    }
+                }
+            }
+        }
+    }
+    products
+}
+
+#[inline(always)]
+fn tile_products<T: Real, const LANES: usize>(
+    left: &[&[[T; LANES]]; CPU_TILE],
+    right: &[&[[T; LANES]]; CPU_TILE],
+) -> [[[T; LANES]; CPU_TILE]; CPU_TILE] {
+    #[inline(always)]
+    fn add<T: Real, const LANES: usize>(sums: &mut [[T; LANES]; CPU_TILE], a: [T; LANES], b: &[[T; LANES]; CPU_TILE]) {
+        for column in 0..CPU_TILE {
+            for lane in 0..LANES {
+                sums[column][lane] = Float::mul_add(a[lane], b[column][lane], sums[column][lane]);
+            }
+        }
+    }
+    let length = left[0].len();
+    let [l0, l1, l2, l3] = [&left[0][..length], &left[1][..length], &left[2][..length], &left[3][..length]];
+    let [r0, r1, r2, r3] = [&right[0][..length], &right[1][..length], &right[2][..length], &right[3][..length]];
+    let [mut s0, mut s1, mut s2, mut s3] = [[[T::of(0.0); LANES]; CPU_TILE]; CPU_TILE];
+    for at in 0..length {
+        let b = [r0[at], r1[at], r2[at], r3[at]];
+        add(&mut s0, l0[at], &b);
+        add(&mut s1, l1[at], &b);
+        add(&mut s2, l2[at], &b);
+        add(&mut s3, l3[at], &b);
+    }
+    [s0, s1, s2, s3]
 }

@@ -92,9 +92,10 @@ impl Pass for Lloyd {
         let settings = format!("typedef {real} Real;\nconstexpr int HELD = {held};");
         let kernel = |name| gpu.kernel(LLOYD, &settings, name);
 
-        // Sums are integers, in units small enough to use all of their 61 bits.
-        let bounds = self.reach.iter().chain([&1.0]).map(|reach| reach * self.total_weight);
-        let units: Vec<f64> = bounds.map(|bound| scale_to(bound, 61, 900)).chain([1.0]).collect();
+        // Sums are integers, in the finest units that keep a sum within 61 bits and a term within 50.
+        let heaviest = if self.features.weight.is_some() { self.total_weight } else { 1.0 };
+        let unit = |reach: &f64| scale_to(reach * self.total_weight, 61, 900).min(scale_to(reach * heaviest, 50, 900));
+        let units: Vec<f64> = self.reach.iter().chain([&1.0]).map(unit).chain([1.0]).collect();
         let units = gpu.put(&units)?;
         let cells = count * (width + 2) + 1;
         let copies = (SPREAD_CELLS / cells).max(1);

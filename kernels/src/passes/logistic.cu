@@ -9,106 +9,109 @@ constexpr int WARPS = THREADS / WARP;
 constexpr int TILE_ROWS = 4 * WARP;
 
 struct alignas(TILE == 1 ? sizeof(Real) : 16) Tile {
-  Real at[TILE];
+    Real at[TILE];
 };
 
 // Each turns a row's margins, which lie TILE_ROWS apart, into probability less truth, and returns its loss.
 INLINE Real binary(Real* margin, int truth, Real weight) {
-  Real sign = truth == 1 ? -1 : 1, against = sign * *margin, small = exp(-fabs(against));
-  *margin = weight * sign * (against > 0 ? 1 : small) / (1 + small);
-  return fmax(against, Real(0)) + log1p(small);
+    Real sign = truth == 1 ? -1 : 1, against = sign * *margin, small = exp(-fabs(against));
+    *margin = weight * sign * (against > 0 ? 1 : small) / (1 + small);
+    return fmax(against, Real(0)) + log1p(small);
 }
 
 // The other classes' powers are summed apart from the true one's, so that a loss near 0 keeps its digits.
 INLINE Real multinomial(Real* margins, int classes, int truth, Real weight) {
-  Real greatest = margins[0], others = 0;
-  for (int c = 1; c < classes; c++) greatest = fmax(greatest, margins[c * TILE_ROWS]);
-  Real behind = greatest - margins[truth * TILE_ROWS], own = exp(-behind);
-  for (int c = 0; c < classes; c++)
-    if (c != truth) others += margins[c * TILE_ROWS] = exp(margins[c * TILE_ROWS] - greatest);
-  margins[truth * TILE_ROWS] = -others;
-  Real share = weight / (own + others);
-  for (int c = 0; c < classes; c++) margins[c * TILE_ROWS] *= share;
-  return behind + log1p((own - 1) + others);
+    Real greatest = margins[0], others = 0;
+    for (int c = 1; c < classes; c++) greatest = fmax(greatest, margins[c * TILE_ROWS]);
+    Real behind = greatest - margins[truth * TILE_ROWS], own = exp(-behind);
+    for (int c = 0; c < classes; c++)
+        if (c != truth) others += margins[c * TILE_ROWS] = exp(margins[c * TILE_ROWS] - greatest);
+    margins[truth * TILE_ROWS] = -others;
+    Real share = weight / (own + others);
+    for (int c = 0; c < classes; c++) margins[c * TILE_ROWS] *= share;
+    return behind + log1p((own - 1) + others);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     log_loss(u64* program, i64 rows, const i32* __restrict__ truths, const f64* __restrict__ weights,
              const Tile* __restrict__ matrix, i64 margin_count, Real* all_residuals, f64* partials) {
-  extern __shared__ __align__(16) u8 workspace[];
-  __shared__ Quad<Real> parts[TILE][WARPS][WARP];
-  __shared__ f64 losses[WARPS];
-  Panel panel(program, 0);
-  const int margins = TILE == 1 ? 1 : margin_count, padded = (margins + TILE - 1) / TILE * TILE;
-  const int stride = panel.entries() + 1, numbers = margins * stride;
-  f64* out = partials + i64(blockIdx.x) * (numbers + 1);
-  Real* residuals = IN_SHARED ? reinterpret_cast<Real*>(workspace) : all_residuals + i64(blockIdx.x) * padded * TILE_ROWS;
-  f64* gradient = IN_SHARED ? reinterpret_cast<f64*>(residuals + padded * TILE_ROWS) : out;
-  for (int at = threadIdx.x; at < numbers; at += THREADS) gradient[at] = 0;
-  f64 loss = 0;
+    extern __shared__ __align__(16) u8 workspace[];
+    __shared__ Quad<Real> parts[TILE][WARPS][WARP];
+    __shared__ f64 losses[WARPS];
+    Panel panel(program, 0);
+    const int margins = TILE == 1 ? 1 : margin_count, padded = (margins + TILE - 1) / TILE * TILE;
+    const int stride = panel.entries() + 1, numbers = margins * stride;
+    f64* out = partials + i64(blockIdx.x) * (numbers + 1);
+    Real* residuals =
+        IN_SHARED ? reinterpret_cast<Real*>(workspace) : all_residuals + i64(blockIdx.x) * padded * TILE_ROWS;
+    f64* gradient = IN_SHARED ? reinterpret_cast<f64*>(residuals + padded * TILE_ROWS) : out;
+    for (int at = threadIdx.x; at < numbers; at += THREADS) gradient[at] = 0;
+    f64 loss = 0;
 
-  for (i64 first = i64(blockIdx.x) * TILE_ROWS; first < rows; first += i64(gridDim.x) * TILE_ROWS) {
-    Rows mine(first + 4 * lane_id(), rows), and_next(first + 4 * lane_id(), rows, gridDim.x * TILE_ROWS);
-    bool has_row = threadIdx.x < TILE_ROWS && first + threadIdx.x < rows;
-    int truth = has_row ? truths[first + threadIdx.x] : 0;
-    f64 weight = WEIGHTED && has_row ? weights[first + threadIdx.x] : 1;
+    for (i64 first = i64(blockIdx.x) * TILE_ROWS; first < rows; first += i64(gridDim.x) * TILE_ROWS) {
+        Rows mine(first + 4 * lane_id(), rows);
+        bool has_row = threadIdx.x < TILE_ROWS && first + threadIdx.x < rows;
+        int truth = has_row ? truths[first + threadIdx.x] : 0;
+        f64 weight = WEIGHTED && has_row ? weights[first + threadIdx.x] : 1;
 
-    for (int base = 0; base < margins; base += TILE) {
-      const Tile* tile = matrix + base / TILE * stride;
-      Quad<Real> sums[TILE] = {};
-      read_across<WARPS>(panel, warp_id(), and_next, [&](int feature, const Quad<Real>& x) INLINED {
-        Tile w = tile[feature + 1];
+        for (int base = 0; base < margins; base += TILE) {
+            const Tile* tile = matrix + base / TILE * stride;
+            Quad<Real> sums[TILE] = {};
+            read_across<WARPS>(panel, warp_id(), mine, [&](int feature, const Quad<Real>& x) INLINED {
+                Tile w = tile[feature + 1];
 #pragma unroll
-        for (int t = 0; t < TILE; t++)
+                for (int t = 0; t < TILE; t++)
 #pragma unroll
-          for (int i = 0; i < 4; i++) sums[t].at[i] = fma(x.at[i], w.at[t], sums[t].at[i]);
-      });
-      if (base > 0) __syncthreads();
+                    for (int i = 0; i < 4; i++) sums[t].at[i] = fma(x.at[i], w.at[t], sums[t].at[i]);
+            });
+            if (base > 0) __syncthreads();
 #pragma unroll
-      for (int t = 0; t < TILE; t++) parts[t][warp_id()][lane_id()] = sums[t];
-      __syncthreads();
-      if (threadIdx.x < TILE_ROWS)
+            for (int t = 0; t < TILE; t++) parts[t][warp_id()][lane_id()] = sums[t];
+            __syncthreads();
+            if (threadIdx.x < TILE_ROWS)
 #pragma unroll
-        for (int t = 0; t < TILE; t++) {
-          Real margin = tile[0].at[t];
+                for (int t = 0; t < TILE; t++) {
+                    Real margin = tile[0].at[t];
 #pragma unroll
-          for (int warp = 0; warp < WARPS; warp++) margin += reinterpret_cast<Real*>(parts[t][warp])[threadIdx.x];
-          residuals[(base + t) * TILE_ROWS + threadIdx.x] = has_row ? margin : 0;
+                    for (int warp = 0; warp < WARPS; warp++)
+                        margin += reinterpret_cast<Real*>(parts[t][warp])[threadIdx.x];
+                    residuals[(base + t) * TILE_ROWS + threadIdx.x] = has_row ? margin : 0;
+                }
+        }
+        if (has_row) {
+            Real* own = residuals + threadIdx.x;
+            loss += weight * (TILE == 1 ? binary(own, truth, weight) : multinomial(own, margins, truth, weight));
+        }
+        __syncthreads();
+
+        for (int base = 0; base < margins; base += TILE) {
+            Quad<Real> r[TILE];
+#pragma unroll
+            for (int t = 0; t < TILE; t++)
+                r[t] = reinterpret_cast<const Quad<Real>*>(residuals + (base + t) * TILE_ROWS)[lane_id()];
+            auto add = [&](int feature, const Quad<Real>& x) INLINED {
+#pragma unroll
+                for (int t = 0; t < TILE; t++) {
+                    Real product = 0;
+#pragma unroll
+                    for (int i = 0; i < 4; i++)
+                        if (mine.has(i)) product = fma(x.at[i], r[t].at[i], product);
+                    product = warp_sum(product);
+                    if (lane_id() == 0 && base + t < margins) gradient[(base + t) * stride + feature + 1] += product;
+                }
+            };
+            read_across<WARPS>(panel, warp_id(), mine, add);
+            if (warp_id() == WARPS - 1) add(-1, {1, 1, 1, 1});
         }
     }
-    if (has_row) {
-      Real* own = residuals + threadIdx.x;
-      loss += weight * (TILE == 1 ? binary(own, truth, weight) : multinomial(own, margins, truth, weight));
-    }
+
+    loss = warp_sum(loss);
+    if (lane_id() == 0) losses[warp_id()] = loss;
     __syncthreads();
-
-    for (int base = 0; base < margins; base += TILE) {
-      Quad<Real> r[TILE];
-#pragma unroll
-      for (int t = 0; t < TILE; t++) r[t] = reinterpret_cast<const Quad<Real>*>(residuals + (base + t) * TILE_ROWS)[lane_id()];
-      auto add = [&](int feature, const Quad<Real>& x) INLINED {
-#pragma unroll
-        for (int t = 0; t < TILE; t++) {
-          Real product = 0;
-#pragma unroll
-          for (int i = 0; i < 4; i++)
-            if (mine.has(i)) product = fma(x.at[i], r[t].at[i], product);
-          product = warp_sum(product);
-          if (lane_id() == 0 && base + t < margins) gradient[(base + t) * stride + feature + 1] += product;
-        }
-      };
-      read_across<WARPS>(panel, warp_id(), mine, add);
-      if (warp_id() == WARPS - 1) add(-1, {1, 1, 1, 1});
+    if (IN_SHARED)
+        for (int at = threadIdx.x; at < numbers; at += THREADS) out[at] = gradient[at];
+    if (threadIdx.x == 0) {
+        for (int warp = 1; warp < WARPS; warp++) loss += losses[warp];
+        out[numbers] = loss;
     }
-  }
-
-  loss = warp_sum(loss);
-  if (lane_id() == 0) losses[warp_id()] = loss;
-  __syncthreads();
-  if (IN_SHARED)
-    for (int at = threadIdx.x; at < numbers; at += THREADS) out[at] = gradient[at];
-  if (threadIdx.x == 0) {
-    for (int warp = 1; warp < WARPS; warp++) loss += losses[warp];
-    out[numbers] = loss;
-  }
 }

@@ -42,10 +42,9 @@ impl ColumnMoments {
     }
 
     pub fn variance(&self) -> f64 {
-        match self.weight > 0.0 {
-            true => ((self.squares - self.sum * self.sum / self.weight) / self.weight).max(0.0),
-            false => 0.0,
-        }
+        let variance = (self.squares - self.sum * self.sum / self.weight) / self.weight;
+        // Not `max`, which would turn an overflow's NaN into 0.
+        if self.weight == 0.0 || variance < 0.0 { 0.0 } else { variance }
     }
 
     pub fn total(&self) -> f64 {

@@ -4,13 +4,14 @@
 //! and fitted numbers go into words that travel beside it, and users' text goes nowhere.
 
 use std::hint::black_box;
+use std::mem::discriminant;
 
 use arrow::array::{Array, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 
 use super::op::{seconds_ratio, tick_nanoseconds};
-use super::{Arithmetic, CastMode, Comparison, Graph, Keys, NodeId, Op};
+use super::{Arithmetic, CastMode, Comparison, Graph, Keys, Node, NodeId, Op};
 use crate::simd::with_real;
 
 /// The numbers that one output's code reads at run time.
@@ -19,13 +20,15 @@ pub(super) struct Words {
     pub words: Vec<u64>,
     /// Arrays to upload, each with the word that is to hold its address.
     pub tables: Vec<(usize, Vec<u64>)>,
+    /// Set where the code is known already, and only the words are wanted.
+    pub without_code: bool,
 }
 
 impl Words {
     /// Adds `words`, and returns the code that reads them as one value of `c_type`.
     pub fn add(&mut self, c_type: &str, words: &[u64]) -> String {
         self.words.extend(words);
-        format!("w.get<{c_type}>({})", self.words.len() - words.len())
+        if self.without_code { String::new() } else { format!("w.get<{c_type}>({})", self.words.len() - words.len()) }
     }
 
     fn real(&mut self, data_type: &DataType, value: f64) -> String {
@@ -71,6 +74,18 @@ macro_rules! negative_nan {
     };
 }
 
+/// Whether two nodes with like arguments certainly get the same expression. It knows only the
+/// operations that wide tables repeat.
+pub(super) fn same_expression(a: &Node, b: &Node) -> bool {
+    a.data_type == b.data_type
+        && match (&a.op, &b.op) {
+            (Op::Scale(a), Op::Scale(b)) => a.fill.is_some() == b.fill.is_some(),
+            (Op::Cast(a), Op::Cast(b)) => discriminant(a) == discriminant(b),
+            (Op::Input(_), Op::Input(_)) | (Op::Indicator(_), Op::Indicator(_)) => true,
+            _ => false,
+        }
+}
+
 /// The expression for a node whose arguments are the variables `args`, if a kernel can compute it.
 pub(super) fn expression(graph: &Graph, id: NodeId, args: &[String], words: &mut Words) -> Option<String> {
     let node = &graph[id];
@@ -100,7 +115,7 @@ pub(super) fn expression(graph: &Graph, id: NodeId, args: &[String], words: &mut
                 let words = bytes.as_flattened().as_chunks().0.iter();
                 words.map(|word| u64::from_ne_bytes(*word)).collect()
             });
-            let numbers = words.add(&format!("Scale<{t}>"), &numbers);
+            let numbers = words.add(if t == "f32" { "Scale<f32>" } else { "Scale<f64>" }, &numbers);
             format!("scale<{}>({a}, {numbers})", scale.fill.is_some())
         }
         Op::Seconds => {
@@ -154,6 +169,7 @@ fn compare(how: Comparison, a: &str, b: &str) -> String {
         Comparison::LessOrEqual => "<=",
         Comparison::Greater => ">",
         Comparison::GreaterOrEqual => ">=",
+        Comparison::Identical => return format!("from(total_order({a}.value) == total_order({b}.value), {a}, {b})"),
         Comparison::Distinct => return format!("distinct({a}, {b})"),
         Comparison::NotDistinct => return format!("logical_not(distinct({a}, {b}))"),
     };

@@ -1,6 +1,6 @@
 //! A typed graph of row-wise operations, in which every node comes after its arguments.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use ahash::RandomState;
@@ -123,17 +123,18 @@ impl Graph {
     /// The nodes that `roots` depend on, and the roots, arguments first. The search does not go
     /// below the nodes where `stop` is true.
     pub fn reachable(&self, roots: &[NodeId], stop: impl Fn(NodeId) -> bool) -> Vec<NodeId> {
-        let mut seen = HashSet::with_capacity_and_hasher(roots.len() * 4, RandomState::new());
-        let (mut found, mut pending) = (Vec::new(), roots.to_vec());
-        while let Some(id) = pending.pop() {
-            if seen.insert(id) {
+        let mut needed = vec![false; roots.iter().max().map_or(0, |last| last.0 + 1)];
+        roots.iter().for_each(|root| needed[root.0] = true);
+        let mut found = Vec::with_capacity(roots.len());
+        for id in (0..needed.len()).rev().map(NodeId) {
+            if needed[id.0] {
                 found.push(id);
                 if !stop(id) {
-                    pending.extend(&self[id].args);
+                    self[id].args.iter().for_each(|arg| needed[arg.0] = true);
                 }
             }
         }
-        found.sort_unstable();
+        found.reverse();
         found
     }
 
@@ -156,7 +157,10 @@ impl Graph {
     /// Copies `roots` from another graph. `copies` says which of its nodes already stand here, and
     /// gains those that are copied.
     pub fn import(&mut self, from: &Graph, roots: &[NodeId], copies: &mut NodeMap) -> Vec<NodeId> {
-        for id in from.reachable(roots, |id| copies.contains_key(&id)) {
+        let used = from.reachable(roots, |id| copies.contains_key(&id));
+        copies.reserve(used.len());
+        self.nodes.reserve(used.len());
+        for id in used {
             if !copies.contains_key(&id) {
                 let node = &from[id];
                 let args: Vec<NodeId> = node.args.iter().map(|arg| copies[arg]).collect();
@@ -170,7 +174,7 @@ impl Graph {
     pub fn extract(&self, roots: &[NodeId], column: impl Fn(NodeId) -> Option<usize>) -> Program {
         let used = self.reachable(roots, |id| column(id).is_some());
         let renumber = |id: &NodeId| NodeId(used.partition_point(|other| other < id));
-        let mut graph = Graph::default();
+        let mut graph = Graph { nodes: Vec::with_capacity(used.len()) };
         for &id in &used {
             let node = &self[id];
             let (op, args) = match column(id) {

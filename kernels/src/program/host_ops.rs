@@ -79,6 +79,7 @@ fn compare(how: Comparison, left: &Operand, right: &Operand) -> Result<BooleanAr
         Comparison::GreaterOrEqual => cmp::gt_eq,
         Comparison::Distinct => cmp::distinct,
         Comparison::NotDistinct => cmp::not_distinct,
+        Comparison::Identical => return Ok(cmp::eq(left, right)?),
     };
     // Arrow orders floats by their bits; SQL's two zeros are equal.
     let one_zero = |operand: &Operand| {

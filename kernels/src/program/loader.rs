@@ -6,7 +6,7 @@ use std::fmt::Write;
 
 use arrow::datatypes::DataType;
 
-use super::codegen::{Words, c_type, expression};
+use super::codegen::{Words, c_type, expression, same_expression};
 use super::cpu::Evaluator;
 use super::gpu::Run;
 use super::{Functions, NodeId, Op, Program};
@@ -56,16 +56,20 @@ impl<'a> Loader<'a> {
     pub(super) fn generate(gpu: &'a Gpu, functions: &'a dyn Functions, program: Program, batch: Batch) -> Result<Self> {
         // Sorted by their code, so that the order of the columns does not change the source.
         let mut shapes: BTreeMap<String, Vec<usize>> = BTreeMap::new();
-        let (mut entries, mut tables) = (Vec::new(), Vec::new());
-        for (output, &root) in program.outputs.iter().enumerate() {
-            let (code, mut words, nullable) = shape(&program, &batch, root)?;
-            for (word, table) in &words.tables {
-                let table = gpu.put(table)?;
-                words.words[*word] = table.address();
-                tables.push(table);
+        let (mut entries, mut tables) = (Vec::with_capacity(program.outputs.len()), Vec::new());
+        for run in program.outputs.chunk_by(|&a, &b| alike(&program, &batch, a, b)) {
+            let (first, mut run_code) = (entries.len(), None);
+            for &root in run {
+                let (code, mut words, nullable) = shape(&program, &batch, root, run_code.is_some())?;
+                for (word, table) in &words.tables {
+                    let table = gpu.put(table)?;
+                    words.words[*word] = table.address();
+                    tables.push(table);
+                }
+                run_code.get_or_insert(code);
+                entries.push(Entry { shape: 0, words: words.words, nullable });
             }
-            shapes.entry(code).or_default().push(output);
-            entries.push(Entry { shape: 0, words: words.words, nullable });
+            shapes.entry(run_code.unwrap_or_default()).or_default().extend(first..entries.len());
         }
         let (mut source, mut visits) = (String::new(), String::new());
         for (number, (code, outputs)) in shapes.iter().enumerate() {
@@ -178,8 +182,17 @@ impl<'a> Loader<'a> {
     }
 }
 
+/// Whether two outputs are the same short chain of operations, each on its own column.
+fn alike(program: &Program, batch: &Batch, a: NodeId, b: NodeId) -> bool {
+    let graph = &program.graph;
+    let has_nulls = |id| graph.column(id).map(|column| batch.columns[column].may_have_nulls());
+    same_expression(&graph[a], &graph[b])
+        && has_nulls(a) == has_nulls(b)
+        && graph[a].args.iter().zip(&graph[b].args).all(|(&a, &b)| alike(program, batch, a, b))
+}
+
 /// The code and the words for one output, and whether it can be NULL.
-fn shape(program: &Program, batch: &Batch, root: NodeId) -> Result<(String, Words, bool)> {
+fn shape(program: &Program, batch: &Batch, root: NodeId, without_code: bool) -> Result<(String, Words, bool)> {
     let graph = &program.graph;
     // Numbered in the order of first use, so that like expressions get the same code.
     let (mut order, mut pending) = (Vec::new(), vec![root]);
@@ -190,7 +203,7 @@ fn shape(program: &Program, batch: &Batch, root: NodeId) -> Result<(String, Word
         }
     }
 
-    let mut words = Words::default();
+    let mut words = Words { words: Vec::with_capacity(8), without_code, ..Words::default() };
     words.words.push(0);
     let (mut fields, mut loads, mut body) = (String::new(), Vec::new(), String::new());
     let mut nullable: Vec<bool> = Vec::new();
@@ -201,9 +214,12 @@ fn shape(program: &Program, batch: &Batch, root: NodeId) -> Result<(String, Word
             let t = c_type(&column.data_type).unwrap_or_default();
             let addresses = column.addresses().into_iter().filter(|&address| address != 0);
             let addresses: Vec<String> = addresses.map(|a| words.add("u64", &[a])).collect();
+            nullable.push(column.validity.is_some());
+            if without_code {
+                continue;
+            }
             let _ = write!(fields, " Loaded<{t}> c{number};");
             loads.push(format!("load_column<{t}>({}, rows)", addresses.join(", ")));
-            nullable.push(column.validity.is_some());
             format!("in.c{number}[i]")
         } else {
             let numbers = node.args.iter().flat_map(|arg| order.iter().position(|id| id == arg));
@@ -212,7 +228,12 @@ fn shape(program: &Program, batch: &Batch, root: NodeId) -> Result<(String, Word
             expression(graph, id, &names, &mut words)
                 .ok_or_else(|| Error::Internal(format!("no kernel computes {:?}", node.op)))?
         };
-        let _ = writeln!(body, "  auto n{number} = {code};");
+        if !without_code {
+            let _ = writeln!(body, "  auto n{number} = {code};");
+        }
+    }
+    if without_code {
+        return Ok((String::new(), words, nullable[order.len() - 1]));
     }
     let small = order.len() <= SMALL_SHAPE_NODES && loads.len() <= SMALL_SHAPE_COLUMNS;
     let code = format!(

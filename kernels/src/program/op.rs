@@ -75,6 +75,8 @@ pub enum Comparison {
     GreaterOrEqual,
     Distinct,
     NotDistinct,
+    /// As `Equal`, but the two zeros differ, as they do in IN and in `CASE x WHEN`.
+    Identical,
 }
 
 /// What happens to a value that the new type cannot hold.

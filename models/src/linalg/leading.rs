@@ -15,7 +15,7 @@ use rand_chacha::ChaCha8Rng;
 use super::{add_scaled, dot, threads_for};
 
 const BISECTIONS: usize = 56;
-const INVERSE_ITERATIONS: usize = 3;
+const INVERSE_ITERATIONS: usize = 2;
 /// Relative to the trace. Values below the first are too small for bisection to pin down.
 const LEAST_VALUE: f64 = 1e-7;
 const MOST_RESIDUAL: f64 = 1e-14;

@@ -6,7 +6,7 @@ use faer::diag::Diag;
 use faer::dyn_stack::{MemBuffer, MemStack};
 use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_scratch};
 use faer::linalg::evd::{ComputeEigenvectors, self_adjoint_evd, self_adjoint_evd_scratch};
-use faer::{Mat, MatRef, Par};
+use faer::{ColRef, Mat, MatRef, Par};
 
 use crate::{Error, Result};
 
@@ -61,7 +61,7 @@ pub(crate) fn cholesky(matrix: MatRef<f64>) -> Result<Mat<f64>> {
 }
 
 pub(crate) fn dot(left: &[f64], right: &[f64]) -> f64 {
-    left.iter().zip(right).map(|(a, b)| a * b).sum()
+    ColRef::from_slice(left).transpose() * ColRef::from_slice(right)
 }
 
 /// Adds `factor` times `step` to `vector`.

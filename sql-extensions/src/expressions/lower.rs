@@ -137,7 +137,12 @@ impl<'a> Lowering<'a> {
 
     fn equal(&mut self, left: NodeId, right: &Arc<dyn PhysicalExpr>) -> Lowered {
         let right = self.lower(right)?;
-        self.binary(Operator::Eq, left, right, || Ok(DataType::Boolean))
+        match self.graph.data_type(left) {
+            real @ (DataType::Float32 | DataType::Float64) if real == self.graph.data_type(right) => {
+                Ok(self.graph.compare(Comparison::Identical, left, right))
+            }
+            _ => self.binary(Operator::Eq, left, right, || Ok(DataType::Boolean)),
+        }
     }
 
     fn case(&mut self, case: &CaseExpr, returns: &DataType) -> Lowered {

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use datafusion::catalog::TableProvider;
-use datafusion::common::{DataFusionError, Result, TableReference, plan_datafusion_err};
+use datafusion::common::{DataFusionError, Result, TableReference, plan_datafusion_err, plan_err};
 use datafusion::datasource::listing::{ListingTable, ListingTableConfig, ListingTableConfigExt, ListingTableUrl};
 use datafusion::execution::SessionState;
 use datafusion::sql::parser::Statement;
@@ -77,6 +77,9 @@ pub(super) async fn open_all(state: &SessionState, statement: &mut Statement) ->
 async fn open(state: &SessionState, path: &str) -> Result<Arc<dyn TableProvider>> {
     let url = ListingTableUrl::parse(path)?;
     let is_folder = url.is_collection();
+    if url.scheme() == "file" && url.get_glob().is_none() && !path.starts_with("file:") && !std::fs::exists(path)? {
+        return plan_err!("there is no such file");
+    }
     let mut config = ListingTableConfig::new(url).infer_options(state).await?;
     if is_folder {
         config = config.infer_partitions_from_path(state).await?;

@@ -30,7 +30,7 @@ use relations::{CacheTarget, Relations};
 
 use crate::cached_table::{CachedTable, TableSlot};
 use crate::model_catalog::ModelCatalog;
-use crate::syntax::{Header, respell_missing_column};
+use crate::syntax::{Header, respell_missing_columns, with_old_spelling};
 
 pub(crate) fn slot_of(state: &SessionState, table: TableReference) -> Result<TableSlot> {
     Ok(TableSlot { name: table.table().to_owned(), schema: state.schema_for_ref(table)? })
@@ -91,15 +91,22 @@ pub(crate) async fn plan(
     }
     state.register_relation_planner(Arc::new(relations))?;
 
-    loop {
+    let mut suspected = Vec::new();
+    let mut plan = loop {
         let error = match state.statement_to_plan(statement.clone()).await {
-            Ok(plan) => return Ok(plan),
+            Ok(plan) => break plan,
             Err(error) => error,
         };
         // Positions slow planning down, so they are collected only to mend or report an error.
-        let had_spans = std::mem::replace(&mut state.config_mut().options_mut().sql_parser.collect_spans, true);
-        if had_spans && !respell_missing_column(&mut statement, &error) {
-            return Err(error);
+        if std::mem::replace(&mut state.config_mut().options_mut().sql_parser.collect_spans, true) {
+            suspected.extend(respell_missing_columns(&mut statement, &error).ok_or(error)?);
+        }
+    };
+    for old in suspected {
+        let as_written = with_old_spelling(statement.clone(), &old);
+        if let Ok(also_valid) = state.statement_to_plan(as_written.clone()).await {
+            (plan, statement) = (also_valid, as_written);
         }
     }
+    Ok(plan)
 }

@@ -1,10 +1,10 @@
 //! Turns Warpframe's SQL into statements that DataFusion can plan. TRAIN and CACHE TABLE become
 //! table functions in a plain query, so that they work under EXPLAIN like any other.
 
-mod from_first;
 mod header;
 mod letter_case;
 mod rewrite;
+mod tokens;
 
 use std::ops::ControlFlow;
 
@@ -18,7 +18,7 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
 pub(crate) use header::{Header, TrainHeader, name_of};
-pub(crate) use letter_case::respell_missing_column;
+pub(crate) use letter_case::{respell_missing_columns, with_old_spelling};
 pub(crate) use rewrite::{PIPE_STEP, direct_relation, only_relation, relation_position};
 
 /// The table function that stands for the statement's [`Header`].
@@ -100,7 +100,7 @@ impl Statement {
             tokens.extend([Token::RParen, Token::RParen].map(TokenWithSpan::wrap));
             header = Some(found);
         }
-        let mut parser = DFParserBuilder::new(from_first::supply_select(tokens))
+        let mut parser = DFParserBuilder::new(tokens::supply_select(tokens::end_drop_lists(tokens)))
             .with_dialect(&*dialect)
             .with_recursion_limit(depth)
             .build()?;

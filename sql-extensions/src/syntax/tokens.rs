@@ -1,4 +1,4 @@
-//! Supplies the `SELECT *` that a query starting with FROM leaves out.
+//! Mends what the parser cannot read, before it sees the tokens.
 
 use datafusion::sql::sqlparser::keywords::Keyword::{self, *};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
@@ -9,10 +9,29 @@ fn is_set_operator(word: Keyword) -> bool {
     matches!(word, UNION | INTERSECT | EXCEPT)
 }
 
+/// The parser takes every word up to the next `|>` as a column to DROP, closing parentheses or not.
+/// A step that changes nothing ends the list.
+pub(super) fn end_drop_lists(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+    const PIPE: Token = Token::VerticalBarRightAngleBracket;
+    for at in (1..tokens.len()).rev() {
+        if tokens[at - 1].token == PIPE && keyword(&tokens[at]) == DROP {
+            let end = (at + 2..tokens.len()).step_by(2).find(|&after| tokens[after].token != Token::Comma);
+            if let Some(end) = end.filter(|&end| tokens[end].token != PIPE) {
+                tokens.splice(
+                    end..end,
+                    [TokenWithSpan::wrap(PIPE)].into_iter().chain(select_all_from().into_iter().take(2)),
+                );
+            }
+        }
+    }
+    tokens
+}
+
+/// Supplies the `SELECT *` that a query starting with FROM leaves out.
 pub(super) fn supply_select(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
     let word = |at: usize| tokens.get(at).map_or(NoKeyword, keyword);
     // For each open parenthesis: whether a query may start here, so that FROM would be its first word.
-    let mut awaiting = vec![matches!(word(0), FROM | WITH | INSERT | CREATE | EXPLAIN | PREPARE)];
+    let mut awaiting = vec![matches!(word(0), FROM | WITH | INSERT | CREATE | EXPLAIN | DESCRIBE | DESC | PREPARE)];
     let mut supplied = Vec::with_capacity(tokens.len() + 8);
     for (at, token) in tokens.iter().enumerate() {
         let last = awaiting.len() - 1;

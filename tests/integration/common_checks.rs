@@ -1,0 +1,211 @@
+//! What every algorithm in the registry must do, whatever it learns.
+
+use datafusion::parquet::file::properties::WriterProperties;
+use rand::Rng;
+use warpframe::arrow::array::{Int32Array, RecordBatch};
+use warpframe_models::registry::{ALGORITHMS, Algorithm, Task};
+
+use crate::support::{Db, array, assert_close, batch, noise, on_both_devices, random, singles, write_parquet};
+
+const ROWS: usize = 1237;
+
+/// Float32 features `x0`, `x1`, ... of distinct sizes around eight centres, a label and a weight.
+pub fn sample(rows: usize, width: usize, classes: usize) -> RecordBatch {
+    let random = &mut random(width as u64);
+    let mut columns: Vec<Vec<f64>> = (0..width).map(|_| noise(random, rows)).collect();
+    let labels = (0..rows).map(|row| {
+        let score = columns[0][row] - columns[width - 1][row] + random.random_range(-1.5..1.5);
+        ((score + 2.0) / 4.0 * classes as f64).clamp(0.0, classes as f64 - 1.0) as i32
+    });
+    let labels = Int32Array::from_iter_values(labels);
+    for (number, column) in columns.iter_mut().enumerate() {
+        let size = 1.0 + 3.0 * 0.8f64.powi(number as i32);
+        let centre = |row: usize| if number < 3 { 12.0 * (row >> number & 1) as f64 } else { 0.0 };
+        column.iter_mut().enumerate().for_each(|(row, x)| *x = (*x + centre(row)) * size);
+    }
+    let features = columns.into_iter().enumerate().map(|(number, column)| (format!("x{number}"), singles(column)));
+    let weights = Int32Array::from_iter_values((0..rows).map(|_| random.random_range(0..4)));
+    batch(features.chain([("y".into(), array(labels)), ("w".into(), array(weights))]))
+}
+
+/// With options that leave one right answer, up to rounding.
+pub fn train(algorithm: &Algorithm, weighted: bool, source: &str) -> String {
+    let options = match algorithm.name() {
+        "kmeans" => "init => 'first'",
+        "pca" => "n_components => 2",
+        "logistic_regression" => "tol => 1e-6",
+        _ => "",
+    };
+    let roles = match (algorithm.task.is_supervised(), weighted) {
+        (true, true) => "TARGET y WEIGHT w",
+        (true, false) => "TARGET y EXCLUDE (w)",
+        (false, true) => "WEIGHT w EXCLUDE (y)",
+        (false, false) => "EXCLUDE (y, w)",
+    };
+    format!("TRAIN {}({options}) INTO m {roles} FROM {source}", algorithm.name())
+}
+
+pub fn apply(algorithm: &Algorithm, source: &str) -> String {
+    let (columns, function) = match algorithm.task {
+        Task::Columnwise => ("x0, x1, x2", "TRANSFORM"),
+        Task::Projection(_) => ("pc1, pc2", "TRANSFORM"),
+        Task::Clusterer => ("prediction, distance", "PREDICT"),
+        Task::Regressor => ("prediction", "PREDICT"),
+        Task::Classifier => ("probability_0, probability_1", "PREDICT"),
+    };
+    format!("SELECT {columns} FROM {function}(m, {source})")
+}
+
+fn results(db: &Db, algorithm: &Algorithm, weighted: bool, source: &str) -> Vec<f64> {
+    db.run(&train(algorithm, weighted, source));
+    db.numbers(&apply(algorithm, "t"))
+}
+
+fn each(db: &Db, check: impl Fn(&Algorithm)) {
+    db.table("t", sample(ROWS, 5, 3));
+    ALGORITHMS.iter().for_each(|algorithm| check(algorithm));
+}
+
+fn a_repeated_fit_has_the_same_bits(db: &Db) {
+    each(db, |algorithm| {
+        let fit = || {
+            db.run(&train(algorithm, true, "t").replace("init => 'first'", "seed => 5"));
+            [db.numbers("SELECT value FROM MODEL_PARAMETERS(m)"), db.numbers(&apply(algorithm, "t"))]
+        };
+        assert_eq!(fit(), fit(), "{}", algorithm.name());
+    });
+}
+
+fn many_shards_agree_with_one(db: &Db) {
+    let folder = tempfile::tempdir().unwrap();
+    // On the CPU, small row groups are joined up to 65,536 rows; on the GPU, a filter keeps them
+    // apart as far as the memory limit says.
+    let rows = if db.is_gpu() { 30_011 } else { 140_009 };
+    let table = sample(rows, 3, 2);
+    let groups = |rows| WriterProperties::builder().set_max_row_group_row_count(Some(rows)).build();
+    let one = write_parquet(&folder.path().join("one.parquet"), &table, groups(rows));
+    let many = write_parquet(&folder.path().join("many.parquet"), &table, groups(rows / 3));
+    db.table("t", table.slice(0, 100));
+    for algorithm in ALGORITHMS {
+        db.run("SET warpframe.device_memory_limit = '1GB'");
+        let expected = results(db, algorithm, true, &one);
+        db.run(&format!("SET warpframe.device_memory_limit = '3MB'; CACHE TABLE parts AS FROM {many} WHERE w >= 0"));
+        db.run("SET warpframe.device_memory_limit = '1GB'");
+        assert_close(&results(db, algorithm, true, "parts"), &expected, 1e-4, algorithm.name());
+        db.run("UNCACHE TABLE parts");
+    }
+}
+
+fn columns_bind_by_name_and_convert(db: &Db) {
+    each(db, |algorithm| {
+        let expected = results(db, algorithm, false, "t");
+        let shuffled = "(SELECT x4, 'extra' AS note, x2::DOUBLE AS x2, x1 AS \"X1\", x3, x0::DOUBLE AS x0 FROM t)";
+        assert_close(&db.numbers(&apply(algorithm, shuffled)), &expected, 1e-12, algorithm.name());
+    });
+}
+
+fn a_weight_counts_as_repeated_rows(db: &Db) {
+    each(db, |algorithm| {
+        // The first rows are k-means' starting points, so they must be the same in both.
+        db.run(
+            "CREATE OR REPLACE TABLE repeated AS SELECT t.* FROM (VALUES (1), (2), (3)) AS n(copy)
+             JOIN (SELECT *, row_number() OVER () AS position FROM t) AS t ON copy <= w ORDER BY copy, position /* cpu */",
+        );
+        let expected = results(db, algorithm, false, "(SELECT * EXCEPT (position) FROM repeated)");
+        assert_close(&results(db, algorithm, true, "t"), &expected, 1e-4, algorithm.name());
+    });
+}
+
+fn missing_values_take_the_training_mean(db: &Db) {
+    each(db, |algorithm| {
+        let with =
+            |missing: &str| format!("(SELECT * REPLACE (CASE WHEN w = 0 THEN {missing} ELSE x3 END AS x3) FROM t)");
+        let mean = db.numbers("SELECT avg(x3) FROM t WHERE w <> 0 /* cpu */")[0];
+        let outcome = |missing: &str| {
+            db.run(&train(algorithm, false, &with(missing)));
+            db.numbers(&apply(algorithm, &with(missing)))
+        };
+        let expected = outcome(&format!("({mean})::FLOAT"));
+        assert_close(&outcome("NULL"), &expected, 1e-4, algorithm.name());
+        assert_close(&outcome("'NaN'::FLOAT"), &expected, 1e-4, algorithm.name());
+    });
+}
+
+fn infinity_names_its_column(db: &Db) {
+    each(db, |algorithm| {
+        let spoiled = "(SELECT * REPLACE (x2 / w::FLOAT AS x2) FROM t)";
+        let expected = "column \"x2\" contains infinity";
+        assert_eq!(db.error(&train(algorithm, false, spoiled)), expected);
+        db.run(&train(algorithm, false, "t"));
+        assert_eq!(db.error(&apply(algorithm, spoiled)), expected);
+    });
+}
+
+fn empty_input_cannot_train_but_can_be_scored(db: &Db) {
+    each(db, |algorithm| {
+        let error = db.error(&train(algorithm, false, "t WHERE x0 > 1000"));
+        assert_eq!(error, format!("{} has no rows to learn from: its input is empty", algorithm.name()));
+        db.run(&train(algorithm, false, "t"));
+        assert_eq!(db.run(&apply(algorithm, "(FROM t WHERE x0 > 1000)")).num_rows(), 0);
+    });
+}
+
+fn a_cached_table_is_unchanged_by_fitting(db: &Db) {
+    each(db, |algorithm| {
+        let (before, expected) = (db.run("FROM t"), results(db, algorithm, true, "t"));
+        db.run("CACHE TABLE t");
+        assert_close(&results(db, algorithm, true, "t"), &expected, 1e-12, algorithm.name());
+        assert_eq!(db.run("FROM t").columns(), before.columns());
+        db.run("UNCACHE TABLE t");
+    });
+}
+
+on_both_devices!(
+    a_repeated_fit_has_the_same_bits,
+    many_shards_agree_with_one,
+    columns_bind_by_name_and_convert,
+    a_weight_counts_as_repeated_rows,
+    missing_values_take_the_training_mean,
+    infinity_names_its_column,
+    empty_input_cannot_train_but_can_be_scored,
+    a_cached_table_is_unchanged_by_fitting,
+);
+
+/// Each kernel against its twin, on shapes that reach every tiling and are multiples of nothing.
+#[test]
+#[ignore = "needs a GPU"]
+fn the_devices_agree() {
+    let (cpu, gpu) = (Db::cpu(), Db::gpu());
+    for (rows, width, classes, wide) in [
+        (9, 3, 2, true),
+        (4099, 17, 2, false),
+        (1021, 47, 5, true),
+        (643, 113, 3, false),
+        (777, 201, 2, false),
+        (1999, 67, 37, false),
+    ] {
+        for db in [&cpu, &gpu] {
+            db.table("t", sample(rows, width, classes));
+        }
+        let source = if wide { "(SELECT * REPLACE (x0::DOUBLE AS x0) FROM t)" } else { "t" };
+        for algorithm in ALGORITHMS {
+            let weighted = width % 3 == 2;
+            let what = format!("{}, {rows} x {width}", algorithm.name());
+            let fit = |db: &Db| {
+                let statement = train(algorithm, weighted, source).replace("tol => 1e-6", "tol => 1e-6, c => 0.01");
+                db.run(&statement.replace("'first'", &format!("'first', n_clusters => {}", rows / 40 + 2)));
+                db.numbers(&apply(algorithm, "t"))
+            };
+            let (found, expected) = (fit(&gpu), fit(&cpu));
+            assert_close(&found, &expected, 2e-4, &what);
+            let on_cpu = format!("SET warpframe.device = 'cpu'; {} /* cpu */", apply(algorithm, "t"));
+            assert_close(
+                &gpu.numbers(&on_cpu),
+                &found,
+                1e-5,
+                &format!("{what}, trained on the GPU and run on the CPU"),
+            );
+            gpu.run("SET warpframe.device = 'gpu'");
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! The examples run, and the reference page says what the registry does.
+
+use std::fmt::Write;
+
+use warpframe_models::options::OptionSpec;
+use warpframe_models::registry::ALGORITHMS;
+
+use crate::command::{stdout, warpframe};
+use crate::support::{Db, on_both_devices};
+
+fn examples_give_good_models(db: &Db) {
+    let last_row = |example: &str, settings: &str| -> serde_json::Value {
+        let script = format!("{settings}; {}", std::fs::read_to_string(format!("examples/{example}.sql")).unwrap());
+        let printed = stdout(&mut warpframe(&["--device", &db.device.to_string(), "--format", "json", "-c", &script]));
+        serde_json::from_str(printed.lines().last().unwrap()).unwrap()
+    };
+    let all_on_gpu = format!("SET warpframe.require_gpu = {}", db.is_gpu());
+    assert!(last_row("churn", &all_on_gpu)["roc_auc"].as_f64().unwrap() > 0.95);
+    assert_eq!(last_row("segments", "")["age"], 69.0);
+    assert!(last_row("spending", &all_on_gpu)["r2"].as_f64().unwrap() > 0.98);
+    assert_eq!(
+        std::fs::read_dir("examples")
+            .unwrap()
+            .flatten()
+            .filter(|e| e.path().extension().is_some_and(|x| x == "sql"))
+            .count(),
+        3
+    );
+}
+
+on_both_devices!(examples_give_good_models);
+
+fn also(names: &[&str]) -> String {
+    names[1..].iter().map(|name| format!(" (also `{name}`)")).collect()
+}
+
+/// Set WARPFRAME_UPDATE_DOCS to write the page anew.
+#[test]
+fn the_algorithm_reference_is_current() {
+    let mut page = String::from(
+        "# Algorithms\n\nThis page is generated from the registry; see [architecture.md](architecture.md#adding-an-algorithm).\n\
+         Every algorithm takes `WEIGHT`, and runs on both devices. `MODEL_PARAMETERS` returns what it learns.\n",
+    );
+    for algorithm in ALGORITHMS {
+        let (name, task) = (algorithm.name(), algorithm.task.name());
+        let _ = writeln!(page, "\n## {name}\n\nA {task}{}. {}\n", also(algorithm.names), algorithm.about);
+        page += "| option | takes | default | meaning |\n|---|---|---|---|\n";
+        for OptionSpec { names, kind, about } in algorithm.options {
+            let default = kind.default().to_string().replace("NULL", "");
+            let _ = writeln!(page, "| `{}`{} | {kind} | {default} | {about} |", names[0], also(names));
+        }
+    }
+    if std::env::var_os("WARPFRAME_UPDATE_DOCS").is_some() {
+        std::fs::write("docs/algorithms.md", &page).unwrap();
+    }
+    assert_eq!(std::fs::read_to_string("docs/algorithms.md").unwrap(), page);
+}

@@ -1,0 +1,184 @@
+"""Writes data.parquet and scikit-learn's answers for it: python3 tests/reference/generate.py
+
+Each case in expected.json is a script, and the numbers that its last statement must return.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from sklearn import metrics
+from sklearn.cluster import KMeans
+from sklearn.decomposition import PCA
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.preprocessing import StandardScaler
+
+HERE = Path(__file__).parent
+ROWS = 403
+SHOWN = 12
+FEATURES = "FEATURES (a, b, c, d, e, f)"
+
+rng = np.random.default_rng(7)
+hidden = rng.standard_normal((ROWS, 6)) + rng.integers(-1, 2, (ROWS, 1)) * [3, -2, 0, 1, 0, 0]
+x = hidden @ (np.eye(6) + 0.3 * rng.standard_normal((6, 6))) * [1, 2, 0.5, 3, 1, 1.5] + [0, 10, -3, 0, 100, 1]
+weight = rng.uniform(0.1, 3, ROWS)
+amount = hidden @ [1, -2, 0.5, 0, 3, 1] + 7 + rng.standard_normal(ROWS)
+flag = (hidden @ [1, 1, -1, 0, 0.5, 0] + rng.standard_normal(ROWS) > 0.5).astype(np.int32)
+kind = np.digitize(hidden @ [0.5, 0, 1, -1, 0, 1] + rng.standard_normal(ROWS), [-1.5, 0, 1.5]).astype(np.int32)
+# Features from 0.001 to 5,000, and one that separates the classes.
+unscaled = hidden[:, :4] * [0.001, 1, 50, 5000] + [0, 0, 200, 20000]
+apart = np.where(flag == 1, 1.0, -1.0) * rng.uniform(200, 900, ROWS)
+# Two columns that differ by a ten-millionth, at very different sizes.
+near = np.column_stack([1e6 * hidden[:, 0], 1e-4 * (hidden[:, 0] + 1e-7 * hidden[:, 1]), hidden[:, 2]])
+holes = np.where(rng.random((ROWS, 3)) < 0.1, np.nan, x[:, :3])
+colour = rng.choice(["blue", "green", "red"], ROWS)
+
+cases: list[dict[str, Any]] = []
+
+
+def case(name: str, sql: str, expected: Any, tolerance: float) -> None:
+    cases.append({"name": name, "sql": sql, "tolerance": tolerance, "expected": np.ravel(expected).tolist()})
+
+
+def parameters(name: str, train: str, fitted: dict[str, Any], tolerance: float) -> None:
+    for parameter, value in fitted.items():
+        select = f"SELECT value FROM MODEL_PARAMETERS(m) WHERE parameter = '{parameter}' /* cpu */"
+        case(f"{name}: {parameter}", f"TRAIN {train} FROM t; {select}", value, tolerance)
+
+
+def first_rows(name: str, train: str, columns: str, call: str, expected: np.ndarray, tolerance: float) -> None:
+    case(name, f"TRAIN {train}; SELECT {columns} FROM {call}(m, t) WHERE id < {SHOWN}", expected[:SHOWN], tolerance)
+
+
+def linear(model: Any) -> dict[str, Any]:
+    return {"coef": model.coef_, "intercept": model.intercept_}
+
+
+def logistic(**options: Any) -> LogisticRegression:
+    return LogisticRegression(solver="newton-cholesky", tol=1e-13, max_iter=500, **options)
+
+
+def transformers() -> None:
+    for name, clause, weights in (("plain", "", None), ("weighted", "WEIGHT w", weight)):
+        scaler = StandardScaler().fit(x, sample_weight=weights)
+        fitted = {"mean": scaler.mean_, "var": scaler.var_, "scale": scaler.scale_}
+        parameters(f"standardize, {name}", f"standardize INTO m {clause} {FEATURES}", fitted, 1e-12)
+    pca = PCA(2, svd_solver="full").fit(x)
+    names = ["mean", "components", "explained_variance", "explained_variance_ratio", "singular_values"]
+    parameters("pca", f"pca(n_components => 2) INTO m {FEATURES}", {n: getattr(pca, n + "_") for n in names}, 1e-10)
+    whitened = PCA(4, whiten=True, svd_solver="full").fit_transform(x)
+    train = f"pca(n_components => 4, whiten => true) INTO m {FEATURES} FROM t"
+    first_rows("pca, whitened", train, "pc1, pc2, pc3, pc4", "TRANSFORM", whitened, 1e-10)
+
+
+def clusters() -> None:
+    for name, clause, weights in (("plain", "", None), ("weighted", "WEIGHT w", weight)):
+        model = KMeans(5, init=x[:5], n_init=1, tol=0).fit(x, sample_weight=weights)
+        train = f"kmeans(n_clusters => 5, init => 'first', tol => 0) INTO m {clause} {FEATURES}"
+        parameters(f"kmeans, {name}", train, {"cluster_centers": model.cluster_centers_}, 1e-10)
+        nearest = np.column_stack([model.labels_, model.transform(x).min(axis=1)])
+        first_rows(f"kmeans, {name}: rows", f"{train} FROM t", "prediction, distance", "PREDICT", nearest, 1e-10)
+        inertia = -model.score(x)
+        case(f"kmeans, {name}: inertia", f"TRAIN {train} FROM t; SELECT inertia FROM EVALUATE(m, t)", inertia, 1e-10)
+    best = KMeans(3, n_init=20, random_state=0).fit(x).inertia_
+    for init in ("'k-means++'", "'random'"):
+        train = f"TRAIN kmeans(n_clusters => 3, init => {init}, n_init => 20) INTO m {FEATURES} FROM t"
+        case(f"kmeans from {init}", f"{train}; SELECT inertia FROM EVALUATE(m, t)", best, 1e-3)
+
+
+def regressions() -> None:
+    train = f"linear_regression INTO m TARGET amount {FEATURES}"
+    model = LinearRegression().fit(x, amount)
+    parameters("least squares", train, linear(model), 1e-10)
+    predicted = model.predict(x)
+    scores = [metrics.r2_score, metrics.root_mean_squared_error, metrics.mean_absolute_error]
+    select = "SELECT r2, rmse, mae FROM EVALUATE(m, t)"
+    case("least squares: scores", f"TRAIN {train} FROM t; {select}", [s(amount, predicted) for s in scores], 1e-10)
+    parameters("weighted least squares", f"{train} WEIGHT w", linear(LinearRegression().fit(x, amount, weight)), 1e-10)
+    through_zero = LinearRegression(fit_intercept=False).fit(x, amount)
+    parameters("no intercept", train.replace(" ", "(fit_intercept => false) ", 1), linear(through_zero), 1e-8)
+
+    q, r = np.linalg.qr(np.column_stack([near, np.ones(ROWS)]))
+    by_qr = np.linalg.solve(r, q.T @ amount)
+    for column, name in enumerate(("n0", "n1", "n2")):
+        train = "TRAIN linear_regression INTO m TARGET amount FEATURES (n0, n1, n2) FROM t"
+        select = f"SELECT value FROM MODEL_PARAMETERS(m) WHERE feature = '{name}' /* cpu */"
+        case(f"nearly collinear: {name}", f"{train}; {select}", by_qr[column], 1e-6)
+
+    one_hot = colour[:, None] == np.unique(colour)
+    deficient = np.column_stack([x[:, 0], 1000 * x[:, 0], x[:, 1], one_hot])
+    centred = deficient - deficient.mean(axis=0)
+    source = "FROM (SELECT a, 1000 * a AS again, b, colour, amount FROM t)"
+    select = "SELECT value FROM MODEL_PARAMETERS(m) WHERE parameter = 'coef' /* cpu */"
+    least_norm = np.linalg.lstsq(centred, amount - amount.mean(), rcond=1e-11)[0]
+    case("rank deficient", f"TRAIN linear_regression INTO m TARGET amount {source}; {select}", least_norm, 1e-8)
+    few = np.linalg.lstsq(x[:4] - x[:4].mean(axis=0), amount[:4] - amount[:4].mean(), rcond=1e-11)[0]
+    train = f"TRAIN linear_regression INTO m TARGET amount {FEATURES} FROM t WHERE id < 4"
+    case("more columns than rows", f"{train}; {select}", few, 1e-8)
+
+
+def classifiers() -> None:
+    for target, labels, average in (("flag", flag, "binary"), ("kind", kind, "macro")):
+        train = f"logistic_regression(c => 0.5, tol => 1e-10) INTO m TARGET {target} {FEATURES}"
+        model = logistic(C=0.5).fit(x, labels)
+        parameters(f"logistic, {target}", train, {"coef": model.coef_}, 1e-6)
+        weighted = logistic(C=0.5).fit(x, labels, weight)
+        parameters(f"logistic, {target}, weighted", f"{train} WEIGHT w", {"coef": weighted.coef_}, 1e-6)
+        p, predicted = model.predict_proba(x), model.predict(x)
+        columns = ", ".join(["prediction", *(f"probability_{label}" for label in model.classes_)])
+        rows = np.column_stack([predicted, p])
+        first_rows(f"logistic, {target}: rows", f"{train} FROM t", columns, "PREDICT", rows, 1e-6)
+        ranked = p[:, 1] if average == "binary" else p
+        scores = [
+            metrics.accuracy_score(labels, predicted),
+            metrics.balanced_accuracy_score(labels, predicted),
+            *metrics.precision_recall_fscore_support(labels, predicted, average=average)[:3],
+            metrics.log_loss(labels, p),
+            metrics.roc_auc_score(labels, ranked, multi_class="ovr"),
+            metrics.average_precision_score(labels, ranked),
+        ]
+        select = "SELECT * EXCEPT (rows, pos_label) FROM EVALUATE(m, t)"
+        case(f"logistic, {target}: scores", f"TRAIN {train} FROM t; {select}", scores, 1e-6)
+
+    start = "logistic_regression({}) INTO m TARGET flag {}"
+    for options, model in (
+        ("tol => 1e-10", logistic()),
+        ("tol => 1e-10, penalty => 'none'", logistic(C=np.inf)),
+        ("tol => 1e-10, fit_intercept => false", logistic(fit_intercept=False)),
+    ):
+        parameters(f"logistic, {options}", start.format(options, FEATURES), linear(model.fit(x, flag)), 1e-6)
+    # With the default tolerance.
+    parameters("unscaled", start.format("", "FEATURES (u0, u1, u2, u3)"), linear(logistic().fit(unscaled, flag)), 5e-3)
+    separable = logistic().fit(np.column_stack([x[:, 0], apart]), flag)
+    parameters("separable", start.format("", "FEATURES (a, apart)"), {"coef": separable.coef_}, 2e-2)
+
+
+def pipeline() -> None:
+    z = StandardScaler().fit_transform(holes)
+    extended = np.column_stack([z, z[:, 0] * z[:, 0], z[:, 0] / (abs(z[:, 2]) + 1), np.log1p(abs(z[:, 1]))])
+    components = PCA(4, svd_solver="full").fit_transform(SimpleImputer().fit_transform(extended))
+    encoded = np.column_stack([colour[:, None] == np.unique(colour), components])
+    train = """logistic_regression(tol => 1e-10) INTO m TARGET flag FROM (SELECT h0, h1, h2, colour, flag FROM t)
+        |> CALL standardize() |> EXTEND h0 * h0 AS q, h0 / (abs(h2) + 1) AS r, ln(1 + abs(h1)) AS l
+        |> CALL pca(n_components => 4)"""
+    expected = logistic().fit(encoded, flag).predict_proba(encoded)[:, 1]
+    first_rows("a pipeline with NULLs and a string", " ".join(train.split()), "probability", "PREDICT", expected, 1e-6)
+
+
+def main() -> None:
+    columns: dict[str, Any] = {"id": np.arange(ROWS)} | dict(zip("abcdef", x.T, strict=True))
+    for prefix, matrix in (("u", unscaled), ("n", near), ("h", holes)):
+        columns |= {f"{prefix}{j}": pa.array(column, mask=np.isnan(column)) for j, column in enumerate(matrix.T)}
+    columns |= {"apart": apart, "colour": colour, "w": weight, "amount": amount, "flag": flag, "kind": kind}
+    pq.write_table(pa.table(columns), HERE / "data.parquet", use_dictionary=["colour"])
+    for add_cases in (transformers, clusters, regressions, classifiers, pipeline):
+        add_cases()
+    (HERE / "expected.json").write_text("[\n" + ",\n".join(map(json.dumps, cases)) + "\n]\n")
+
+
+if __name__ == "__main__":
+    main()
