@@ -20,7 +20,7 @@ impl DB for Connection {
         }
         // TRAIN's device and time differ from run to run.
         if let (Ok(device), Ok(seconds)) = (batch.schema().index_of("device"), batch.schema().index_of("seconds")) {
-            assert_eq!(rows[0][device], self.0.device.to_string());
+            assert!(rows[0][device] == self.0.device.to_string() || sql.contains("/* cpu */"), "{sql}");
             rows[0].drain(device..=seconds);
         }
         Ok(DBOutput::Rows { types: vec![DefaultColumnType::Any; rows.first().map_or(0, Vec::len)], rows })

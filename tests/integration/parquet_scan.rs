@@ -48,7 +48,10 @@ fn every_type(rows: usize) -> RecordBatch {
 }
 
 fn check_file(db: &Db, path: &Path) {
-    let reader = ParquetRecordBatchReaderBuilder::try_new(File::open(path).unwrap()).unwrap();
+    let reader = match ParquetRecordBatchReaderBuilder::try_new(File::open(path).unwrap()) {
+        Ok(reader) => reader,
+        Err(refusal) => return assert!(db.error(&format!("FROM '{}'", path.display())).contains(&refusal.to_string())),
+    };
     let schema = reader.schema().clone();
     let expected = concat_batches(&schema, &reader.build().unwrap().collect::<Result<Vec<_>, _>>().unwrap()).unwrap();
     let found = db.run(&format!("CACHE TABLE t AS FROM '{}'; FROM t", path.display()));

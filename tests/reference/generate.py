@@ -151,8 +151,11 @@ def classifiers() -> None:
         ("tol => 1e-10, fit_intercept => false", logistic(fit_intercept=False)),
     ):
         parameters(f"logistic, {options}", start.format(options, FEATURES), linear(model.fit(x, flag)), 1e-6)
-    # With the default tolerance.
-    parameters("unscaled", start.format("", "FEATURES (u0, u1, u2, u3)"), linear(logistic().fit(unscaled, flag)), 5e-3)
+    features, fitted = "FEATURES (u0, u1, u2, u3)", logistic().fit(unscaled, flag)
+    parameters("unscaled", start.format("tol => 1e-10", features), linear(fitted), 1e-5)
+    # The default tolerance bounds what the model predicts, not the coefficient of a tiny feature.
+    train, probabilities = start.format("", features) + " FROM t", fitted.predict_proba(unscaled)[:, 1]
+    first_rows("unscaled, default tolerance", train, "probability", "PREDICT", probabilities, 1e-3)
     separable = logistic().fit(np.column_stack([x[:, 0], apart]), flag)
     parameters("separable", start.format("", "FEATURES (a, apart)"), {"coef": separable.coef_}, 2e-2)
 

@@ -185,6 +185,13 @@ template <CastMode MODE, class From> INLINE Cell<i64> retime(Cell<From> a, i64 t
     return checked<MODE>(product / per, a, __mul64hi(a.value, times) == product >> 63);
 }
 
+INLINE Cell<i32> day_of(Cell<i64> a, i64 ticks_per_day) {
+    // The host's calendar runs from the year -262143 to 262142.
+    constexpr i64 FIRST_DAY = -96465292, LAST_DAY = 95026236;
+    i64 day = a.value / ticks_per_day - (a.value % ticks_per_day < 0);
+    return from(i32(day), a, day < FIRST_DAY || day > LAST_DAY);
+}
+
 template <class T> struct Scale {
     T centre, factor, offset, fill;
 };

@@ -192,6 +192,10 @@ fn convert(from: &DataType, to: &DataType, mode: &CastMode, a: &str, words: &mut
             let [times, per] = [old / new, new / old].map(|n| words.add("i64", &[n.max(1) as u64]));
             Some(format!("retime<{mode}>({a}, {times}, {per})"))
         }
+        (Timestamp(_, None), Date32) if mode == "Error" => {
+            let per_day = tick_nanoseconds(to)? / tick_nanoseconds(from)?;
+            Some(format!("day_of({a}, {})", words.add("i64", &[per_day as u64])))
+        }
         (Date32, Int32 | Int64)
         | (Int32, Date32)
         | (Timestamp(..) | Date64, Int64)

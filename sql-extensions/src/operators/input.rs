@@ -14,7 +14,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use rayon::prelude::*;
 use warpframe_kernels::column::{Batch, device_bits};
 
-use super::{Batches, Demand, Exec, Run, Upload, row_bytes, transfers};
+use super::{Batches, Demand, Exec, Flow, Run, row_bytes};
 use crate::external;
 
 /// DataFusion's small batches are joined into ones of about this size.
@@ -50,37 +50,46 @@ impl Input {
 
     /// The batches of all partitions, in order. Where DataFusion cut the rows into partitions and
     /// batches depends on the number of threads, so its cuts are replaced by fixed ones.
-    pub(super) async fn collect(&self, run: &Arc<Run>) -> Result<Collected> {
+    pub(super) fn gathered(&self, run: &Arc<Run>) -> Result<Batches> {
         let plan = self.plan()?;
-        let host_memory = MemoryConsumer::new("warpframe").register(self.context.memory_pool());
-        let partitions = plan.properties().partitioning.partition_count();
-        if partitions == 1 {
-            let batches = hold(self.stream(run, Demand::AllAtOnce), &host_memory).await?;
-            return Ok(Collected { batches, host_memory });
-        }
-
-        let upload = plan.downcast_ref::<Exec>().filter(|exec| exec.operator_as::<Upload>().is_some());
-        let source = upload.and_then(|exec| exec.input.as_ref()).unwrap_or(plan);
-        let mut tasks = Vec::new();
-        for partition in 0..partitions {
-            let (batches, claim) = (raw(source, partition, &self.context, Demand::AllAtOnce)?, host_memory.new_empty());
-            tasks.push(SpawnedTask::spawn(async move { hold(batches, &claim).await }));
-        }
-        let joined = stream::iter(tasks).then(|task| async {
-            let batches =
-                task.join_unwind().await.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))??;
-            Ok::<_, DataFusionError>(stream::iter(batches.into_iter().map(Ok)))
-        });
-        let mut batches = joined.try_flatten().boxed();
-        if !source.downcast_ref::<Exec>().is_some_and(Exec::yields_device_batches) {
-            batches = in_chunks(batches, &plan.schema(), run.clone());
-        }
-        if let Some(upload) = upload {
-            batches = transfers::upload(batches, upload.run(0, &self.context, Demand::AllAtOnce));
-        }
-        let batches = hold(batches, &host_memory).await?;
-        Ok(Collected { batches, host_memory })
+        let partition = |number| raw(plan, number, &self.context, Demand::AllAtOnce);
+        let batches = match plan.properties().partitioning.partition_count() {
+            1 => partition(0)?,
+            count => in_turn((0..count).map(partition).collect::<Result<_>>()?, &self.reservation()),
+        };
+        Ok(if has_fixed_cuts(plan) { batches } else { in_chunks(batches, &plan.schema(), run.clone()) })
     }
+
+    pub(super) async fn collect(&self, run: &Arc<Run>) -> Result<Collected> {
+        let host_memory = self.reservation();
+        Ok(Collected { batches: hold(self.gathered(run)?, &host_memory).await?, host_memory })
+    }
+
+    fn reservation(&self) -> MemoryReservation {
+        MemoryConsumer::new("warpframe").register(self.context.memory_pool())
+    }
+}
+
+/// Whether the batches were cut by one of our sources, or by an operator that gathered its input.
+fn has_fixed_cuts(plan: &Arc<dyn ExecutionPlan>) -> bool {
+    plan.downcast_ref::<Exec>().is_some_and(|exec| {
+        exec.yields_device_batches()
+            || exec.operator.flow() != Flow::Streaming
+            || exec.input.as_ref().is_some_and(has_fixed_cuts)
+    })
+}
+
+/// Runs the partitions together, and yields them one after another.
+fn in_turn(partitions: Vec<Batches>, memory: &MemoryReservation) -> Batches {
+    let start = |batches| {
+        let claim = memory.new_empty();
+        SpawnedTask::spawn(async move { hold(batches, &claim).await })
+    };
+    let finished = stream::iter(Vec::from_iter(partitions.into_iter().map(start))).then(|task| async {
+        let batches = task.join_unwind().await.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))??;
+        Ok::<_, DataFusionError>(stream::iter(batches.into_iter().map(Ok)))
+    });
+    finished.try_flatten().boxed()
 }
 
 fn raw(plan: &Arc<dyn ExecutionPlan>, partition: usize, context: &Arc<TaskContext>, demand: Demand) -> Result<Batches> {

@@ -13,7 +13,10 @@ use crate::external;
 const DOWNLOAD_VALUES: usize = 8 << 20;
 
 #[derive(Debug)]
-pub(crate) struct Upload;
+pub(crate) struct Upload {
+    /// For a consumer of all the rows: batches cannot be cut anew once they are on the device.
+    pub gathers: bool,
+}
 
 impl Operator for Upload {
     fn name(&self) -> &'static str {
@@ -21,16 +24,16 @@ impl Operator for Upload {
     }
 
     fn flow(&self) -> Flow {
-        Flow::Streaming
+        if self.gathers { Flow::Whole } else { Flow::Streaming }
     }
 
     fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
-        upload(input.stream(&run, run.demand), run)
+        let batches = match self.gathers {
+            true => input.gathered(&run).unwrap_or_else(|error| stream::iter([Err(error)]).boxed()),
+            false => input.stream(&run, run.demand),
+        };
+        run.map(batches, |run, batch| batch.upload(run.gpu()?).map_err(external))
     }
-}
-
-pub(super) fn upload(batches: Batches, run: Arc<Run>) -> Batches {
-    run.map(batches, |run, batch| batch.upload(run.gpu()?).map_err(external))
 }
 
 #[derive(Debug)]

@@ -17,7 +17,7 @@ use super::choice::Choice;
 use super::stretch::{Leaf, Step, Stretch, only_shuffles, step_of};
 use super::{Consumer, Placer, Plan};
 use crate::expressions::Unlowerable;
-use crate::operators::{Download, Exec, Operator, ParquetScan, Rows, Upload};
+use crate::operators::{Download, Exec, Flow, Operator, ParquetScan, Rows, Upload};
 
 enum Link {
     Ours(Step),
@@ -42,15 +42,28 @@ fn gpu_holding(plan: &Plan) -> Option<Gpu> {
     }
 }
 
-/// The plan, with its output on `device`.
-fn moved_to(plan: Plan, device: &Device) -> Plan {
-    let (transfer, gpu): (Arc<dyn Operator>, _) = match (gpu_holding(&plan), device) {
-        (None, Device::Gpu(gpu)) => (Arc::new(Upload), gpu.clone()),
-        (Some(gpu), Device::Cpu) => (Arc::new(Download), gpu),
-        _ => return plan,
-    };
+fn on_host(plan: Plan) -> Plan {
+    match gpu_holding(&plan) {
+        Some(gpu) => transferred(plan, Download, &gpu),
+        None => plan,
+    }
+}
+
+/// `consumers` are the links that the rows will pass through.
+fn on_gpu(plan: Plan, gpu: &Gpu, consumers: &[Link]) -> Plan {
+    let mut flows = consumers.iter().map_while(|link| match link {
+        Link::Ours(step) => Some(step.operator.flow()),
+        _ => None,
+    });
+    match gpu_holding(&plan) {
+        Some(_) => plan,
+        None => transferred(plan, Upload { gathers: flows.any(|flow| flow != Flow::Streaming) }, gpu),
+    }
+}
+
+fn transferred(plan: Plan, transfer: impl Operator, gpu: &Gpu) -> Plan {
     let schema = plan.schema();
-    Arc::new(Exec::new(transfer, Some(plan), schema).on(Device::Gpu(gpu)))
+    Arc::new(Exec::new(Arc::new(transfer), Some(plan), schema).on(Device::Gpu(gpu.clone())))
 }
 
 /// Adds a step. Row programs fuse with the one below, so that unused columns are never computed.
@@ -112,13 +125,13 @@ impl Placer<'_> {
             plan = match link {
                 Link::Ours(step) => self.place_step(step, plan, choice, &links[position..])?,
                 Link::Foreign(operator, why) => {
-                    let operator = replace_children_if_necessary(operator.clone(), vec![moved_to(plan, &Device::Cpu)])?;
+                    let operator = replace_children_if_necessary(operator.clone(), vec![on_host(plan)])?;
                     self.fallen_back(operator, why)?
                 }
-                Link::Limit(rows) => self.plumbing(Arc::new(LocalLimitExec::new(moved_to(plan, &Device::Cpu), *rows))),
+                Link::Limit(rows) => self.plumbing(Arc::new(LocalLimitExec::new(on_host(plan), *rows))),
             };
         }
-        self.in_place_of(moved_to(plan, &Device::Cpu), &stretch.top, consumer)
+        self.in_place_of(on_host(plan), &stretch.top, consumer)
     }
 
     /// Keeps DataFusion's operators and their partitions. Only the scan may become ours.
@@ -176,8 +189,11 @@ impl Placer<'_> {
             Choice::Gpu(_) if gpu_holding(&input).is_none() && !worth_upload => Err("its input is on the host".into()),
             Choice::Gpu(gpu) => step.operator.gpu_obstacle().map_or(Ok(gpu), Err),
         };
-        let device = gpu.as_ref().map_or(Device::Cpu, |&gpu| Device::Gpu(gpu.clone()));
-        let mut exec = Exec::new(step.operator.clone(), Some(moved_to(input, &device)), step.schema.clone()).on(device);
+        let (input, device) = match gpu {
+            Ok(gpu) => (on_gpu(input, gpu, rest), Device::Gpu(gpu.clone())),
+            Err(_) => (on_host(input), Device::Cpu),
+        };
+        let mut exec = Exec::new(step.operator.clone(), Some(input), step.schema.clone()).on(device);
         exec.reason = gpu.err();
         if let Some(reason) = exec.reason.as_ref().filter(|_| !idle) {
             self.allow_fall_back(step.operator.name(), reason)?;

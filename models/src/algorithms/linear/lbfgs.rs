@@ -56,7 +56,7 @@ pub(super) fn minimize(
         let direction = descent(&here.gradient, &updates);
         let slope = dot(&here.gradient, &direction);
         let flat = here.gradient.iter().all(|entry| entry.abs() <= tolerance);
-        if flat && -slope <= 0.01 * tolerance * here.value {
+        if flat && -slope <= 0.1 * tolerance * here.value {
             break true;
         }
         if iterations == most_iterations {
