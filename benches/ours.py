@@ -33,9 +33,9 @@ def quoted(path: Path) -> str:
 def pipeline_sql(train: str, test: str) -> list[str]:
     """The second statement leaves every test probability in host memory."""
     derived = ", ".join(f"{expression} AS d{number}" for number, expression in enumerate(DERIVED))
+    steps = f"|> CALL standardize() |> EXTEND {derived} |> CALL pca(n_components => 16)"
     return [
-        f"TRAIN logistic_regression(max_iter => 200) INTO m TARGET y FROM {train}"
-        f" |> CALL standardize() |> EXTEND {derived} |> CALL pca(n_components => 16)",
+        f"TRAIN logistic_regression(max_iter => 200) INTO m TARGET y FROM {train} {steps}",
         f"CREATE OR REPLACE TABLE scores AS SELECT probability FROM PREDICT(m, {test})",
     ]
 
@@ -98,6 +98,8 @@ class Warpframe:
             times = []
             for _ in range(4 if compiled else 1):
                 started = time.perf_counter()
-                subprocess.run(command, env=os.environ | {"WARPFRAME_CACHE_DIR": cache}, capture_output=True, check=True)
+                subprocess.run(
+                    command, env=os.environ | {"WARPFRAME_CACHE_DIR": cache}, capture_output=True, check=True
+                )
                 times.append((time.perf_counter() - started) * 1e3)
         return statistics.median(times[1:] or times)

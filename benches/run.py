@@ -7,11 +7,9 @@ The exit status is 1 if any answer disagrees. A missed speed target is reported,
 
 import argparse
 import functools
-import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -41,6 +39,7 @@ def auc(split: Split, probabilities: np.ndarray) -> float:
 class Benchmark:
     def __init__(self, ours: Warpframe, folder: Path) -> None:
         self.ours, self.folder = ours, folder
+        self.devices = {row["device"]: row["name"] for row in ours.rows("auto", ["SHOW DEVICES"])[0]}
         self.disagreements = 0
         self.scikit_learn = functools.cache(peers.scikit_learn)
         self.reference_auc = functools.cache(lambda split: auc(split, peers.scikit_learn_once(split)))
@@ -78,16 +77,10 @@ class Benchmark:
     def cpu_peer(self, split: Split) -> tuple[str, float]:
         return "scikit-learn", self.scikit_learn(split)[0]
 
-    def memory(self, device: str, split: Split) -> None:
-        ratio = self.ours.peak_bytes(device, split) / split.decoded_train_bytes
-        verdict = "at most 1.5x, " + ("met" if ratio <= 1.5 else "**missed**")
-        print_row(f"peak memory, {device}, {split}", "", "decoded input", "", f"{ratio:.2f}x", verdict, "")
-
     def gpu(self) -> None:
         for split, target in zip(self.splits((1_000_000, 64), (10_000_000, 64)), (4, 6), strict=True):
             self.pipeline("Parquet, gpu", split, "gpu", self.gpu_peer(split), target)
             self.pipeline("cached, gpu", split, "gpu", self.gpu_peer(split, resident=True), 3, cached=True)
-            self.memory("gpu", split)
 
     def auto(self) -> None:
         for split in self.splits((5_000, 64), (100_000, 64), (100_000, 256)):
@@ -95,10 +88,15 @@ class Benchmark:
             self.pipeline("Parquet, auto", split, "auto", faster, 3)
 
     def cpu(self) -> None:
-        splits = self.splits((100_000, 64), (1_000_000, 64))
-        for split in splits:
+        for split in self.splits((100_000, 64), (1_000_000, 64)):
             self.pipeline("Parquet, cpu", split, "cpu", self.cpu_peer(split), 4)
-        self.memory("cpu", splits[-1])
+
+    def memory(self) -> None:
+        for split in self.splits((1_000_000, 64), (10_000_000, 64)):
+            for device in self.devices:
+                ratio = self.ours.peak_bytes(device, split) / split.decoded_train_bytes
+                verdict = "at most 1.5x, " + ("met" if ratio <= 1.5 else "**missed**")
+                print_row(f"peak memory, {device}, {split}", "", "decoded input", "", f"{ratio:.2f}x", verdict, "")
 
     def resident(self) -> None:
         path = data.whole(self.folder, *RESIDENT_SHAPE)
@@ -152,15 +150,15 @@ class Benchmark:
             print_row(f"pipeline, new process, {device}{kernels}, {split}", f"{ms:.1f}", *[""] * 5)
 
 
-SUITES: dict[str, Callable[[Benchmark], None]] = {
-    suite.__name__: suite
-    for suite in (Benchmark.gpu, Benchmark.auto, Benchmark.resident, Benchmark.cpu, Benchmark.files, Benchmark.cold)
-}
+SUITES = ["gpu", "auto", "resident", "cpu", "memory", "files", "cold"]
+SUITES_WITHOUT_A_GPU = ["cpu", "memory"]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; by default all that can run")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; by default all that can run"
+    )
     parser.add_argument("--warpframe", type=Path, default=shutil.which("warpframe"), help="a release build")
     parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir()) / "warpframe-benchmark")
     parser.add_argument("--runs", type=int, default=9, help="timed runs for each median")
@@ -171,12 +169,11 @@ def main() -> int:
         parser.error(f"there is no suite {', '.join(sorted(unknown))}")
 
     benchmark = Benchmark(Warpframe(arguments.warpframe, arguments.runs), arguments.data)
-    devices = benchmark.ours.rows("auto", ["SHOW DEVICES"])[0]
-    print(f"{os.cpu_count()} cores; " + "; ".join(f"{row['device']}: {row['name']}" for row in devices) + "\n")
+    print("; ".join(f"{device}: {name}" for device, name in benchmark.devices.items()) + "\n")
     print_row("workload", "Warpframe, ms", "peer", "peer, ms", "ratio", "target", "quality")
     print_row(*["---"] * 7)
-    for name in arguments.suites or (list(SUITES) if len(devices) > 1 else ["cpu"]):
-        SUITES[name](benchmark)
+    for name in arguments.suites or (SUITES if "gpu" in benchmark.devices else SUITES_WITHOUT_A_GPU):
+        getattr(benchmark, name)()
     return 1 if benchmark.disagreements else 0
 
 

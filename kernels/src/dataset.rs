@@ -35,6 +35,8 @@ pub struct Dataset {
     /// The column of every shard that holds a node's values.
     resident: NodeMap<usize>,
     width: usize,
+    /// If set, all that will still be read beside the next settled nodes.
+    last_reads: Option<Vec<NodeId>>,
     cancelled: Arc<AtomicBool>,
 }
 
@@ -53,6 +55,7 @@ impl Dataset {
             shards: Vec::new(),
             resident: columns.iter().copied().zip(0..).collect(),
             width: columns.len(),
+            last_reads: None,
             cancelled,
         };
         dataset.set_batches(batches);
@@ -104,25 +107,46 @@ impl Dataset {
     pub fn features(&mut self, nodes: &[NodeId], weight: Option<NodeId>) -> Result<Features> {
         if self.runtime.device.is_gpu() {
             // Every pass would have to make columns of these anyway.
-            self.keep_nearest(nodes, |graph, id| graph.is_on_host(id) || matches!(graph[id].op, Op::Output(_)))?;
+            self.keep(&self.nearest(nodes, |graph, id| graph.is_on_host(id) || matches!(graph[id].op, Op::Output(_))))?;
         }
         let weight = weight.map(|weight| self.column(weight)).transpose()?;
         Ok(Features { program: self.program(nodes), weight })
     }
 
-    /// Prepares for many passes over `nodes`: keeps whatever costs more to compute than to read.
-    pub fn settle(&mut self, nodes: &[NodeId]) -> Result<()> {
-        self.keep_nearest(nodes, |graph, id| {
-            let cheap = matches!(graph[id].op, Op::Scale(_) | Op::Cast(_) | Op::Indicator(_));
-            !cheap || graph.is_on_host(id)
-        })
+    /// Promises that after the next [`Dataset::settle`], only its nodes and these will be read.
+    pub fn begin_last_fit(&mut self, also_read: Vec<NodeId>) {
+        self.last_reads = Some(also_read);
     }
 
-    fn keep_nearest(&mut self, nodes: &[NodeId], wanted: fn(&Graph, NodeId) -> bool) -> Result<()> {
+    /// Prepares for many passes over `nodes`: keeps whatever costs more to compute than to read.
+    /// Columns may move, so passes made before this must be made again.
+    pub fn settle(&mut self, nodes: &[NodeId]) -> Result<()> {
+        let mut kept = self.nearest(nodes, |graph, id| {
+            let cheap = matches!(graph[id].op, Op::Scale(_) | Op::Cast(_) | Op::Indicator(_));
+            !cheap || graph.is_on_host(id)
+        });
+        let Some(also_read) = self.last_reads.take() else {
+            return self.keep(&kept);
+        };
+        kept.extend(self.nearest(&also_read, |_, _| false));
+        kept.sort_unstable();
+        kept.dedup();
+        // Shard by shard, so that the new columns take the memory of the old.
+        let program = self.program(&kept);
+        self.each_shard(|runtime, shard| {
+            shard.batch = program.run(runtime, &shard.batch)?;
+            Ok(())
+        })?;
+        (self.resident, self.width) = (kept.iter().copied().zip(0..).collect(), kept.len());
+        Ok(())
+    }
+
+    /// The kept or `wanted` nodes that `nodes` can be computed from.
+    fn nearest(&self, nodes: &[NodeId], wanted: fn(&Graph, NodeId) -> bool) -> Vec<NodeId> {
         let stop = |id| self.resident.contains_key(&id) || wanted(&self.graph, id);
         let mut nearest = self.graph.reachable(nodes, stop);
         nearest.retain(|&id| stop(id));
-        self.keep(&nearest)
+        nearest
     }
 
     /// Computes `nodes` once and keeps them as columns.
@@ -201,8 +225,7 @@ impl Dataset {
 
     /// About one row in `step`, with only the columns that `nodes` read.
     pub fn sample(&self, nodes: &[NodeId], step: usize) -> Result<Dataset> {
-        let mut kept = self.graph.reachable(nodes, |id| self.resident.contains_key(&id));
-        kept.retain(|id| self.resident.contains_key(id));
+        let kept = self.nearest(nodes, |_, _| false);
         let columns: Vec<usize> = kept.iter().map(|id| self.resident[id]).collect();
         let sample = |shard: &Shard| shard.batch.project(&columns).thinned(&self.runtime.device, step);
         let batches = self.shards.iter().map(sample).collect::<Result<_>>()?;

@@ -20,8 +20,8 @@ pub use file::ParquetFile;
 use crate::column::{Batch, MOST_BATCH_ROWS};
 use crate::{Device, Result};
 
-/// Small row groups are joined on the CPU until a batch has this many rows.
-const LEAST_HOST_ROWS: usize = 1 << 16;
+/// On the CPU, row groups are joined or cut into batches of at most this many rows.
+const HOST_ROWS: usize = 1 << 16;
 /// Keeps the offsets of a host array of strings or lists within 32 bits, with room for skew.
 const MOST_HOST_VALUES: usize = 1 << 29;
 
@@ -52,7 +52,7 @@ impl Scan {
     /// The batches in file order. Each step reads about `step_rows` rows, or one row group if that
     /// is more, and blocks while it does.
     pub fn steps(&self, device: Device, step_rows: usize) -> impl ExactSizeIterator<Item = Result<Vec<Batch>>> + use<> {
-        let batch_rows = if device.is_gpu() { step_rows } else { LEAST_HOST_ROWS };
+        let batch_rows = if device.is_gpu() { step_rows } else { HOST_ROWS };
         let (mut steps, mut rows) = (Vec::<Vec<Vec<Piece>>>::new(), 0);
         for unit in self.units(batch_rows) {
             rows += unit_rows(&unit);
@@ -64,12 +64,13 @@ impl Scan {
                 }
             }
         }
-        let (schema, all) = (self.schema.clone(), Vec::from_iter(0..self.schema.fields().len()));
+        let schema = self.schema.clone();
         steps.into_iter().map(move |step| match &device {
             Device::Gpu(gpu) => step.iter().map(|unit| device::read(gpu, &schema, unit)).collect(),
-            Device::Cpu => (step.par_iter())
-                .map(|unit| Ok(Batch::of_arrays(unit_rows(unit), host::read(&schema, &all, unit)?)))
-                .collect(),
+            Device::Cpu => {
+                let units = step.par_iter().map(|unit| host::batches(&schema, unit, HOST_ROWS));
+                Ok(units.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+            }
         })
     }
 

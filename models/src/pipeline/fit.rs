@@ -72,6 +72,11 @@ impl Pipeline {
         }
         let offered = fitting.dataset.rows();
         let rows = fitting.read_roles(self)?;
+        let target = fitting.target.as_ref().map(|target| match target {
+            Target::Number(number) => number.node,
+            Target::Classes(classes) => classes.node,
+        });
+        fitting.dataset.begin_last_fit(target.into_iter().chain(fitting.weight).collect());
         let mut outputs = fitting.fit(&self.last)?;
 
         let head = match (fitting.target.take(), self.last.call.algorithm.task) {
