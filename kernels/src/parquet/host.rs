@@ -34,7 +34,7 @@ pub(super) fn read(schema: &Schema, columns: &[usize], unit: &[Piece]) -> Result
 /// within the cache and can be freed one by one.
 pub(super) fn batches(schema: &Schema, unit: &[Piece], size: usize) -> Result<Vec<Batch>> {
     let (columns, rows) = (Vec::from_iter(0..schema.fields().len()), unit_rows(unit));
-    let [piece] = unit else {
+    let ([piece], true) = (unit, rows >= 2 * size) else {
         return Ok(vec![Batch::of_arrays(rows, read(schema, &columns, unit)?)]);
     };
     let groups: Vec<_> =

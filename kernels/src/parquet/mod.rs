@@ -20,8 +20,9 @@ pub use file::ParquetFile;
 use crate::column::{Batch, MOST_BATCH_ROWS};
 use crate::{Device, Result};
 
-/// On the CPU, row groups are joined or cut into batches of at most this many rows.
-const HOST_ROWS: usize = 1 << 16;
+/// On the CPU, row groups are joined or cut into batches of about this many rows. Just under a power
+/// of two, so that a column and the allocator's padding fill a size class and do not spill over it.
+const HOST_ROWS: usize = (1 << 16) - 512;
 /// Keeps the offsets of a host array of strings or lists within 32 bits, with room for skew.
 const MOST_HOST_VALUES: usize = 1 << 29;
 
