@@ -19,6 +19,8 @@ use crate::Result;
 pub(crate) const SLOT_BYTES: usize = (2 << 20) + (256 << 10);
 /// More threads than this cannot make the bus any faster.
 const MOST_LANES: usize = 16;
+/// What a lane may hold on the device: the slot it fills, one with a dictionary, and their notes.
+const LANE_DEVICE_BYTES: usize = 3 * SLOT_BYTES;
 /// Copies are cut this small so that even a modest one is shared among threads.
 const PIECE_BYTES: usize = 1 << 20;
 
@@ -167,7 +169,8 @@ impl Gpu {
         work: impl Fn(&mut Lane, &mut dyn Iterator<Item = T>) -> Result<()> + Sync,
     ) -> Result<()> {
         self.wait()?;
-        let lanes = (tasks.len().min(MOST_LANES)).min(rayon::current_num_threads());
+        let affordable = self.memory_limit().saturating_sub(self.memory_used()) / LANE_DEVICE_BYTES;
+        let lanes = (tasks.len().min(affordable.clamp(1, MOST_LANES))).min(rayon::current_num_threads());
         let left = AtomicUsize::new(tasks.len());
         let queue = Mutex::new(tasks.into_iter());
         let run_lane = |_| {
