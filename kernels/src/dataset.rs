@@ -35,7 +35,7 @@ pub struct Dataset {
     /// The column of every shard that holds a node's values.
     resident: NodeMap<usize>,
     width: usize,
-    /// If set, all that will still be read beside the next settled nodes.
+    /// In the last fit: what is read beside the settled nodes.
     last_reads: Option<Vec<NodeId>>,
     cancelled: Arc<AtomicBool>,
 }
@@ -113,7 +113,7 @@ impl Dataset {
         Ok(Features { program: self.program(nodes), weight })
     }
 
-    /// Promises that after the next [`Dataset::settle`], only its nodes and these will be read.
+    /// Promises that from now on, only the nodes last settled or written out, and these, will be read.
     pub fn begin_last_fit(&mut self, also_read: Vec<NodeId>) {
         self.last_reads = Some(also_read);
     }
@@ -121,17 +121,30 @@ impl Dataset {
     /// Prepares for many passes over `nodes`: keeps whatever costs more to compute than to read.
     /// Columns may move, so passes made before this must be made again.
     pub fn settle(&mut self, nodes: &[NodeId]) -> Result<()> {
-        let mut kept = self.nearest(nodes, |graph, id| {
+        self.move_on_to(self.nearest(nodes, |graph, id| {
             let cheap = matches!(graph[id].op, Op::Scale(_) | Op::Cast(_) | Op::Indicator(_));
             !cheap || graph.is_on_host(id)
-        });
-        let Some(also_read) = self.last_reads.take() else {
+        }))
+    }
+
+    /// For very many passes over settled, rescaled columns. A kernel rescales for free as it loads,
+    /// but the CPU would copy each block to do so.
+    pub fn write_out(&mut self, nodes: &[NodeId]) -> Result<()> {
+        let replaces_as_many = self.last_reads.is_some() && self.nearest(nodes, |_, _| false).len() >= nodes.len();
+        match self.runtime.device {
+            Device::Cpu if replaces_as_many => self.move_on_to(nodes.to_vec()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Keeps `kept`. In the last fit, they take the memory of the old columns, shard by shard.
+    fn move_on_to(&mut self, mut kept: Vec<NodeId>) -> Result<()> {
+        let Some(also_read) = &self.last_reads else {
             return self.keep(&kept);
         };
-        kept.extend(self.nearest(&also_read, |_, _| false));
+        kept.extend(self.nearest(also_read, |_, _| false));
         kept.sort_unstable();
         kept.dedup();
-        // Shard by shard, so that the new columns take the memory of the old.
         let program = self.program(&kept);
         self.each_shard(|runtime, shard| {
             shard.batch = program.run(runtime, &shard.batch)?;

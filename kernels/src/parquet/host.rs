@@ -15,6 +15,9 @@ use crate::column::Batch;
 /// A reader costs time to set up, so it is given columns until it has about this many values.
 const TASK_VALUES: usize = 1 << 14;
 
+/// The reader's buffers for lists grow by doubling, so a batch of long lists has few rows.
+const BATCH_VALUES: usize = 1 << 22;
+
 /// The arrays of `columns`, which are positions in `schema`, over all the pieces.
 pub(super) fn read(schema: &Schema, columns: &[usize], unit: &[Piece]) -> Result<Vec<ArrayRef>> {
     let groups = tasks(columns, unit).map(|columns| {
@@ -30,10 +33,12 @@ pub(super) fn read(schema: &Schema, columns: &[usize], unit: &[Piece]) -> Result
     Ok(groups.collect::<Result<Vec<_>>>()?.concat())
 }
 
-/// All columns of the pieces. One large piece becomes batches of `size` rows, which are decoded
+/// All columns of the pieces. One large piece becomes several batches, which are decoded
 /// within the cache and can be freed one by one.
-pub(super) fn batches(schema: &Schema, unit: &[Piece], size: usize) -> Result<Vec<Batch>> {
+pub(super) fn batches(schema: &Schema, unit: &[Piece], most_rows: usize) -> Result<Vec<Batch>> {
     let (columns, rows) = (Vec::from_iter(0..schema.fields().len()), unit_rows(unit));
+    let values_in_a_row = unit.iter().map(|piece| piece.host_values).sum::<usize>() / rows.max(1);
+    let size = (BATCH_VALUES / values_in_a_row.max(1)).clamp(1, most_rows);
     let ([piece], true) = (unit, rows >= 2 * size) else {
         return Ok(vec![Batch::of_arrays(rows, read(schema, &columns, unit)?)]);
     };

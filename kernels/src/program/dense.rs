@@ -17,6 +17,8 @@ use crate::simd::{Real, exp_of_negative, vectorized, with_real};
 /// Rows and matrix rows whose sums the CPU keeps in registers.
 const CPU_ROWS: usize = 32;
 const CPU_TILE: usize = 4;
+/// Chunks of those rows are gathered this many at a time, since memory is slow to give short runs.
+const CPU_CHUNKS: usize = 4;
 const THREADS: usize = 128;
 /// A GPU thread keeps this many bytes of sums for each of its four rows.
 const GPU_TILE_BYTES: usize = 64;
@@ -112,18 +114,25 @@ impl Dense {
         let tiled = self.tiled::<T>(CPU_TILE);
         let tiles = tiled.as_chunks::<CPU_TILE>().0.chunks(inputs.len() + 1);
         // Columns lie a power of two apart and would evict one another from L1; a chunk does not.
-        let mut chunk = vec![[T::of(0.0); CPU_ROWS]; inputs.len()];
-        for first in (0..inputs[0].len()).step_by(CPU_ROWS) {
-            for (to, input) in chunk.iter_mut().zip(inputs) {
-                match input[first..].first_chunk() {
-                    Some(whole) => *to = *whole,
-                    None => to[..input.len() - first].copy_from_slice(&input[first..]),
+        let (rows, width) = (inputs[0].len(), inputs.len());
+        let mut chunks = vec![[T::of(0.0); CPU_ROWS]; CPU_CHUNKS * width];
+        for first in (0..rows).step_by(CPU_CHUNKS * CPU_ROWS) {
+            let end = rows.min(first + CPU_CHUNKS * CPU_ROWS);
+            for (column, input) in inputs.iter().enumerate() {
+                let (whole, rest) = input[first..end].as_chunks::<CPU_ROWS>();
+                for (number, values) in whole.iter().enumerate() {
+                    chunks[number * width + column] = *values;
+                }
+                if !rest.is_empty() {
+                    chunks[whole.len() * width + column][..rest.len()].copy_from_slice(rest);
                 }
             }
-            for (number, tile) in tiles.clone().enumerate() {
-                let sums = tile_sums::<T, SQUARES>(&chunk, tile);
-                for (index, sums) in (number * CPU_TILE..self.rows.len()).zip(&sums) {
-                    sink(first / CPU_ROWS, index, sums);
+            for (position, chunk) in (first / CPU_ROWS..end.div_ceil(CPU_ROWS)).zip(chunks.chunks(width)) {
+                for (number, tile) in tiles.clone().enumerate() {
+                    let sums = tile_sums::<T, SQUARES>(chunk, tile);
+                    for (index, sums) in (number * CPU_TILE..self.rows.len()).zip(&sums) {
+                        sink(position, index, sums);
+                    }
                 }
             }
         }

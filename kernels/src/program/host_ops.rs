@@ -177,34 +177,42 @@ fn indicator<T: Real>(categories: &ArrayRef, which: Option<i32>) -> ArrayRef {
 }
 
 fn element(lists: &ArrayRef, index: usize, width: usize, column: &str) -> Result<ArrayRef> {
-    let positions = |span: &dyn Fn(usize) -> (usize, usize)| {
-        let position = |row| match span(row) {
+    #[inline(always)]
+    fn gather(
+        lists: &ArrayRef,
+        values: &ArrayRef,
+        start: impl Fn(usize) -> usize,
+        (index, width, column): (usize, usize, &str),
+    ) -> Result<ArrayRef> {
+        let rows = 0..lists.len();
+        let whole =
+            lists.null_count() == 0 && rows.clone().fold(true, |all, row| all & (start(row + 1) - start(row) == width));
+        if whole {
+            let first = start(0) + index;
+            return Ok(take(
+                values,
+                &UInt64Array::from_iter_values(rows.map(|row| (first + row * width) as u64)),
+                None,
+            )?);
+        }
+        let position = |row| match start(row + 1) - start(row) {
             _ if lists.is_null(row) => Ok(None),
-            (start, length) if length == width => Ok(Some((start + index) as u64)),
-            (_, length) => Err(Error::Data(format!(
+            length if length == width => Ok(Some((start(row) + index) as u64)),
+            length => Err(Error::Data(format!(
                 "column \"{column}\" has a list of {length} numbers where {width} are expected"
             ))),
         };
-        (0..lists.len()).map(position).collect::<Result<UInt64Array>>()
-    };
-    let (values, positions) = match lists.data_type() {
-        DataType::List(_) => {
-            let lists = lists.as_list::<i32>();
-            let span = |row: usize| (lists.offsets()[row] as usize, lists.value_length(row) as usize);
-            (lists.values(), positions(&span)?)
-        }
-        DataType::LargeList(_) => {
-            let lists = lists.as_list::<i64>();
-            let span = |row: usize| (lists.offsets()[row] as usize, lists.value_length(row) as usize);
-            (lists.values(), positions(&span)?)
-        }
-        _ => {
-            let lists = lists.as_fixed_size_list();
-            let length = lists.value_length() as usize;
-            (lists.values(), positions(&|row| (row * length, length))?)
-        }
-    };
-    Ok(take(values, &positions, None)?)
+        Ok(take(values, &rows.map(position).collect::<Result<UInt64Array>>()?, None)?)
+    }
+    let wanted = (index, width, column);
+    if let Some(list) = lists.as_list_opt::<i32>() {
+        gather(lists, list.values(), |row| list.value_offsets()[row] as usize, wanted)
+    } else if let Some(list) = lists.as_list_opt::<i64>() {
+        gather(lists, list.values(), |row| list.value_offsets()[row] as usize, wanted)
+    } else {
+        let list = lists.as_fixed_size_list();
+        gather(lists, list.values(), |row| row * list.value_length() as usize, wanted)
+    }
 }
 
 fn list(like: &ArrayRef, elements: &[ArrayRef], to: &DataType) -> Result<ArrayRef> {

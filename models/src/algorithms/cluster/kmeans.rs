@@ -156,6 +156,7 @@ fn fit(training: &mut Training) -> Result<Fitted> {
         false => widened(&mut dataset.graph, training.features),
     };
     let points = centred(dataset, &features, &means);
+    dataset.write_out(&points)?;
     let variance: f64 = found.iter().map(ColumnMoments::variance).sum();
     let total_weight = total_weight(dataset, training.weight)?;
     let seed = options.count(&SEED).unwrap_or_default() as u64;
