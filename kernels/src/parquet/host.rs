@@ -21,12 +21,11 @@ const BATCH_VALUES: usize = 1 << 22;
 /// The arrays of `columns`, which are positions in `schema`, over all the pieces.
 pub(super) fn read(schema: &Schema, columns: &[usize], unit: &[Piece]) -> Result<Vec<ArrayRef>> {
     let groups = tasks(columns, unit).map(|columns| {
-        let pieces: Vec<Vec<ArrayRef>> = (unit.par_iter())
-            .map(|piece| Ok(read_piece(schema, columns, piece, piece.rows.len())?.remove(0)))
-            .collect::<Result<_>>()?;
+        let read = |piece| read_piece(schema, columns, piece, batch_rows(piece, piece.rows.len()));
+        let parts = unit.par_iter().map(read).collect::<Result<Vec<_>>>()?.concat();
         let join = |column: usize| {
-            let parts: Vec<&dyn Array> = pieces.iter().map(|piece| piece[column].as_ref()).collect();
-            Ok(concat(&parts)?)
+            let arrays: Vec<&dyn Array> = parts.iter().map(|part| part[column].as_ref()).collect();
+            Ok(concat(&arrays)?)
         };
         (0..columns.len()).map(join).collect::<Result<Vec<_>>>()
     });
@@ -37,17 +36,20 @@ pub(super) fn read(schema: &Schema, columns: &[usize], unit: &[Piece]) -> Result
 /// within the cache and can be freed one by one.
 pub(super) fn batches(schema: &Schema, unit: &[Piece], most_rows: usize) -> Result<Vec<Batch>> {
     let (columns, rows) = (Vec::from_iter(0..schema.fields().len()), unit_rows(unit));
-    let values_in_a_row = unit.iter().map(|piece| piece.host_values).sum::<usize>() / rows.max(1);
-    let size = (BATCH_VALUES / values_in_a_row.max(1)).clamp(1, most_rows);
-    let ([piece], true) = (unit, rows >= 2 * size) else {
+    let (piece, size) = (&unit[0], batch_rows(&unit[0], most_rows));
+    if unit.len() > 1 || rows < 2 * size {
         return Ok(vec![Batch::of_arrays(rows, read(schema, &columns, unit)?)]);
-    };
+    }
     let groups: Vec<_> =
         tasks(&columns, unit).map(|columns| read_piece(schema, columns, piece, size)).collect::<Result<_>>()?;
     let batch = |part: usize| {
         Batch::of_arrays(size.min(rows - part * size), groups.iter().flat_map(|group| group[part].iter().cloned()))
     };
     Ok((0..rows.div_ceil(size)).map(batch).collect())
+}
+
+fn batch_rows(piece: &Piece, most: usize) -> usize {
+    (BATCH_VALUES.saturating_mul(piece.rows.len()) / piece.host_values.max(1)).clamp(1, most)
 }
 
 fn tasks<'a>(columns: &'a [usize], unit: &[Piece]) -> impl ParallelIterator<Item = &'a [usize]> + use<'a> {
