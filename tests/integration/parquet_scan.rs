@@ -73,7 +73,7 @@ fn check(db: &Db, name: &str, table: &RecordBatch, properties: WriterPropertiesB
 fn a_large_row_group_is_read_whole_and_in_order() {
     // More rows, and then more list elements, than one batch holds.
     for (rows, width) in [(140_001, 1), (9001, 1000)] {
-        let list = |row: usize| (row % 97 > 0).then(|| (0..width).map(move |at| Some((row + at) as f32)));
+        let list = |row: usize| (!row.is_multiple_of(97)).then(|| (0..width).map(move |at| Some((row + at) as f32)));
         let lists = ListArray::from_iter_primitive::<Float32Type, _, _>((0..rows).map(list));
         let table = batch([("n", doubles((0..rows).map(|row| row as f64))), ("list", array(lists))]);
         check(&Db::cpu(), "cut", &table, WriterProperties::builder());
