@@ -130,7 +130,7 @@ impl Dataset {
     /// For very many passes over settled, rescaled columns. A kernel rescales for free as it loads,
     /// but the CPU would copy each block to do so.
     pub fn write_out(&mut self, nodes: &[NodeId]) -> Result<()> {
-        let replaces_as_many = self.last_reads.is_some() && self.nearest(nodes, |_, _| false).len() >= nodes.len();
+        let replaces_as_many = self.last_reads.is_some() && self.kept_inputs(nodes).len() >= nodes.len();
         match self.runtime.device {
             Device::Cpu if replaces_as_many => self.move_on_to(nodes.to_vec()),
             _ => Ok(()),
@@ -142,7 +142,7 @@ impl Dataset {
         let Some(also_read) = &self.last_reads else {
             return self.keep(&kept);
         };
-        kept.extend(self.nearest(also_read, |_, _| false));
+        kept.extend(self.kept_inputs(also_read));
         kept.sort_unstable();
         kept.dedup();
         let program = self.program(&kept);
@@ -152,6 +152,10 @@ impl Dataset {
         })?;
         (self.resident, self.width) = (kept.iter().copied().zip(0..).collect(), kept.len());
         Ok(())
+    }
+
+    fn kept_inputs(&self, nodes: &[NodeId]) -> Vec<NodeId> {
+        self.nearest(nodes, |_, _| false)
     }
 
     /// The kept or `wanted` nodes that `nodes` can be computed from.
@@ -238,7 +242,7 @@ impl Dataset {
 
     /// About one row in `step`, with only the columns that `nodes` read.
     pub fn sample(&self, nodes: &[NodeId], step: usize) -> Result<Dataset> {
-        let kept = self.nearest(nodes, |_, _| false);
+        let kept = self.kept_inputs(nodes);
         let columns: Vec<usize> = kept.iter().map(|id| self.resident[id]).collect();
         let sample = |shard: &Shard| shard.batch.project(&columns).thinned(&self.runtime.device, step);
         let batches = self.shards.iter().map(sample).collect::<Result<_>>()?;

@@ -101,7 +101,7 @@ impl Exec {
         self.device.is_gpu() && self.operator.flow() != Flow::Summary && self.operator_as::<Download>().is_none()
     }
 
-    pub(super) fn run(&self, partition: usize, context: &Arc<TaskContext>, demand: Demand) -> Arc<Run> {
+    fn run(&self, partition: usize, context: &Arc<TaskContext>, demand: Demand) -> Arc<Run> {
         let metric = || MetricBuilder::new(&self.metrics).with_type(MetricType::Summary);
         let traffic = ["bytes_to_device", "bytes_to_host"];
         let (device, traffic) = match &self.device {

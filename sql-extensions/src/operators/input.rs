@@ -41,11 +41,10 @@ impl Input {
 
     /// The batches of this partition.
     pub(super) fn stream(&self, run: &Arc<Run>, demand: Demand) -> Batches {
-        let batches = self.plan().and_then(|plan| {
+        or_failure(self.plan().and_then(|plan| {
             let batches = raw(plan, self.partition, &self.context, demand)?;
             Ok(if plan.is::<Exec>() { batches } else { in_chunks(batches, &plan.schema(), run.clone()) })
-        });
-        batches.unwrap_or_else(|error| stream::iter([Err(error)]).boxed())
+        }))
     }
 
     /// The batches of all partitions, in order. Where DataFusion cut the rows into partitions and
@@ -68,6 +67,11 @@ impl Input {
     fn reservation(&self) -> MemoryReservation {
         MemoryConsumer::new("warpframe").register(self.context.memory_pool())
     }
+}
+
+/// A stream that could not be started yields its error.
+pub(super) fn or_failure(batches: Result<Batches>) -> Batches {
+    batches.unwrap_or_else(|error| stream::iter([Err(error)]).boxed())
 }
 
 /// Whether the batches were cut by one of our sources, or by an operator that gathered its input.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 use warpframe_kernels::column::Batch;
 
+use super::input::or_failure;
 use super::{Batches, Flow, Input, Operator, Run};
 use crate::external;
 
@@ -29,7 +30,7 @@ impl Operator for Upload {
 
     fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
         let batches = match self.gathers {
-            true => input.gathered(&run).unwrap_or_else(|error| stream::iter([Err(error)]).boxed()),
+            true => or_failure(input.gathered(&run)),
             false => input.stream(&run, run.demand),
         };
         run.map(batches, |run, batch| batch.upload(run.gpu()?).map_err(external))
