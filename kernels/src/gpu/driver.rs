@@ -91,7 +91,7 @@ impl Context {
             if !cudarc::nvrtc::sys::is_culib_present() {
                 return refuse(
                     "libnvrtc was not found; install NVRTC (the package cuda-nvrtc, or `pip \
-                     install nvidia-cuda-nvrtc`) and add its lib folder to LD_LIBRARY_PATH",
+                     install nvidia-cuda-nvrtc-cu12`) and add its lib folder to LD_LIBRARY_PATH",
                 );
             }
             let mut driver_version = 0;
