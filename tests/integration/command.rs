@@ -137,6 +137,19 @@ fn threads_change_no_bit_on_the_cpu() {
 }
 
 #[test]
+fn threads_change_no_bit_of_a_wide_model() {
+    let folder = tempfile::tempdir().unwrap();
+    let source = write_parquet(&folder.path().join("t.parquet"), &sample(700, 520, 2), WriterProperties::default());
+    let sql = format!("TRAIN pca(n_components => 3) INTO m FROM {source}; SELECT value FROM MODEL_PARAMETERS(m)");
+    let parameters = |threads: &str| {
+        let printed =
+            stdout(warpframe(&["--device", "cpu", "--format", "csv", "-c", &sql]).env("RAYON_NUM_THREADS", threads));
+        printed.split_once("\nvalue\n").unwrap().1.to_owned()
+    };
+    assert_eq!(parameters("1"), parameters("5"));
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn threads_change_no_bit_on_the_gpu() {
     threads_change_no_bit("gpu", 20_003);

@@ -8,11 +8,11 @@ use faer::linalg::householder::{
     apply_block_householder_sequence_on_the_left_in_place_with_conj as reflect,
 };
 use faer::linalg::qr::no_pivoting::factor::recommended_block_size;
-use faer::{Conj, Mat, MatRef, Scale};
+use faer::{Conj, Mat, MatRef, Par, Scale};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::{add_scaled, dot, threads_for};
+use super::{add_scaled, dot};
 
 const BISECTIONS: usize = 56;
 const INVERSE_ITERATIONS: usize = 2;
@@ -22,7 +22,7 @@ const MOST_RESIDUAL: f64 = 1e-14;
 
 /// `None` where the result would be less accurate than a full decomposition's.
 pub(super) fn find(matrix: MatRef<f64>, count: usize) -> Option<(Vec<f64>, Mat<f64>)> {
-    let (size, threads) = (matrix.nrows(), threads_for(matrix.nrows()));
+    let (size, threads) = (matrix.nrows(), Par::Seq);
     let trace = Some(matrix.diagonal().column_vector().sum()).filter(|trace| trace.is_normal())?;
     let block = recommended_block_size::<f64>(size, size);
     let (mut reduced, mut reflections) = (Scale(1.0 / trace) * matrix, Mat::zeros(block, size - 1));

@@ -1,38 +1,22 @@
-//! The small dense problems that are left once the rows are summed.
+//! The small dense problems that are left once the rows are summed. faer is built without threads,
+//! since its parallel results depend on their number.
 
 mod leading;
 
-use faer::diag::Diag;
-use faer::dyn_stack::{MemBuffer, MemStack};
-use faer::linalg::cholesky::llt::factor::{cholesky_in_place, cholesky_in_place_scratch};
-use faer::linalg::evd::{ComputeEigenvectors, self_adjoint_evd, self_adjoint_evd_scratch};
-use faer::{ColRef, Mat, MatRef, Par};
+use faer::{ColRef, Mat, MatRef, Side};
 
 use crate::{Error, Result};
-
-/// Below this size, waking threads costs more than they save.
-const LEAST_PARALLEL_SIZE: usize = 512;
 
 fn failed(what: &str) -> Error {
     Error::Invalid(format!("{what} did not converge: the features' values are too extreme"))
 }
 
-fn threads_for(size: usize) -> Par {
-    if size < LEAST_PARALLEL_SIZE { Par::Seq } else { Par::rayon(0) }
-}
-
 /// The eigenvalues of a symmetric matrix from the greatest down, none below 0, and the
 /// eigenvectors as columns.
 pub(crate) fn eigen(matrix: MatRef<f64>) -> Result<(Vec<f64>, Mat<f64>)> {
-    let (size, threads) = (matrix.nrows(), threads_for(matrix.nrows()));
-    let (mut values, mut vectors) = (Diag::zeros(size), Mat::zeros(size, size));
-    let scratch = self_adjoint_evd_scratch::<f64>(size, ComputeEigenvectors::Yes, threads, Default::default());
-    let mut scratch = MemBuffer::new(scratch);
-    let stack = MemStack::new(&mut scratch);
-    self_adjoint_evd(matrix, values.as_mut(), Some(vectors.as_mut()), threads, stack, Default::default())
-        .map_err(|_| failed("an eigendecomposition"))?;
-    let values = values.column_vector().iter().rev().map(|value| value.max(0.0));
-    Ok((values.collect(), vectors.reverse_cols().to_owned()))
+    let found = matrix.self_adjoint_eigen(Side::Lower).map_err(|_| failed("an eigendecomposition"))?;
+    let values = found.S().column_vector().iter().rev().map(|value| value.max(0.0));
+    Ok((values.collect(), found.U().reverse_cols().to_owned()))
 }
 
 /// The first `count` results of [`eigen`].
@@ -51,13 +35,10 @@ pub(crate) fn svd(matrix: MatRef<f64>) -> Result<(Mat<f64>, Vec<f64>, Mat<f64>)>
     Ok((found.U().to_owned(), values, found.V().to_owned()))
 }
 
-/// L, for which L Lᵀ is the matrix, in the lower triangle.
+/// The lower triangular L for which L Lᵀ is the matrix.
 pub(crate) fn cholesky(matrix: MatRef<f64>) -> Result<Mat<f64>> {
-    let (mut lower, threads) = (matrix.to_owned(), threads_for(matrix.nrows()));
-    let mut scratch = MemBuffer::new(cholesky_in_place_scratch::<f64>(matrix.nrows(), threads, Default::default()));
-    cholesky_in_place(lower.as_mut(), Default::default(), threads, MemStack::new(&mut scratch), Default::default())
-        .map_err(|_| failed("a Cholesky decomposition"))?;
-    Ok(lower)
+    let found = matrix.llt(Side::Lower).map_err(|_| failed("a Cholesky decomposition"))?;
+    Ok(found.L().to_owned())
 }
 
 pub(crate) fn dot(left: &[f64], right: &[f64]) -> f64 {
