@@ -1,11 +1,13 @@
 """The benchmark's inputs. They are generated once and kept in a folder."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 
 Style = Literal["plain", "zstd", "compressible"]
@@ -79,3 +81,31 @@ def whole(folder: Path, rows: int, width: int) -> Path:
     """One file for the resident workloads, whose reading is not timed."""
     path = folder / f"whole-{rows}x{width}.parquet"
     return write(path, rows, width, 1, "plain", compression="none", use_dictionary=False)
+
+
+def mixed_table(rows: int, seed: int) -> pa.Table:
+    """What a business exports: amounts in cents with NULLs, counts, and strings of which a few are common."""
+    rng = np.random.default_rng(seed)
+    amounts, counts = rng.lognormal(3, 1, (10, rows)).round(2), rng.poisson(6, (6, rows))
+    codes = [np.minimum(rng.geometric(3 / levels, rows), levels) - 1 for levels in (4, 7, 12, 30)]
+    margin = np.log(amounts[0]) - 3 + 0.3 * (counts[0] - 6) + np.sin(codes[3]) + (codes[1] % 2) * (amounts[1] > 20)
+    columns = {f"amount{j}": pa.array(x, mask=rng.random(rows) < MISSING_FRACTION) for j, x in enumerate(amounts)}
+    columns |= {f"count{j}": pa.array(count) for j, count in enumerate(counts)}
+    columns |= {f"kind{j}": pa.array([f"kind {n}" for n in range(30)]).take(code) for j, code in enumerate(codes)}
+    return pa.table(columns | {"y": (margin + rng.normal(0, 1, rows) > 0).astype(np.int32)})
+
+
+def write_csv(path: Path, table: Callable[[], pa.Table]) -> Path:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        pyarrow.csv.write_csv(table(), path.with_suffix(".unfinished"))
+        path.with_suffix(".unfinished").rename(path)
+    return path
+
+
+def numeric_csv(folder: Path) -> Path:
+    return write_csv(folder / "numeric.csv", lambda: pq.read_table(whole(folder, 1_450_000, 64)))
+
+
+def mixed_csv(folder: Path) -> Path:
+    return write_csv(folder / "mixed.csv", lambda: mixed_table(9_500_000, 1))

@@ -44,9 +44,11 @@ def pipeline_sql(train: str, test: str) -> list[str]:
 class Warpframe:
     binary: Path
     runs: int
+    models: Path
 
     def command(self, device: str, statements: Sequence[str]) -> list[str]:
-        return [str(self.binary), "--device", device, "--format", "json", "--timing", "-c", ";\n".join(statements)]
+        options = ["--device", device, "--models", str(self.models), "--format", "json", "--timing"]
+        return [str(self.binary), *options, "-c", ";\n".join(statements)]
 
     def rows(self, device: str, statements: Sequence[str]) -> tuple[list[dict[str, Any]], list[float]]:
         """All the statements' result rows, and each statement's milliseconds."""

@@ -1,5 +1,6 @@
 """The same jobs as an expert would write them with scikit-learn, or with PyTorch and FlashLib."""
 
+import importlib.metadata
 import statistics
 import time
 import warnings
@@ -8,17 +9,20 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 from data import Split
 from sklearn.decomposition import PCA
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from threadpoolctl import threadpool_limits
 
 T = TypeVar("T")
 COMPONENTS = 16
+CSV_RUNS = 3
 
 # Torch warns about every read-only Arrow buffer that it is shown.
 warnings.filterwarnings("ignore", message=".*not writable.*")
@@ -60,6 +64,33 @@ def scikit_learn(split: Split) -> tuple[float, np.ndarray]:
         with threadpool_limits(threads):
             outcomes.append(median_ms(lambda: scikit_learn_once(split), runs=3))
     return min(outcomes, key=lambda outcome: outcome[0])
+
+
+def pandas_and_scikit_learn(path: Path) -> tuple[float, float]:
+    """Milliseconds to read a CSV file and fit to it, at the best thread count, and the log loss."""
+
+    def fit() -> tuple[Any, Any, Any]:
+        frame = pd.read_csv(path, engine="pyarrow")
+        labels, numbers = frame.pop("y"), frame.select_dtypes("number")
+        rows = StandardScaler(copy=False).fit_transform(numbers.to_numpy(np.float64))
+        if len(numbers.columns) < len(frame.columns):
+            indicators = pd.get_dummies(frame.drop(columns=numbers.columns))
+            rows = np.hstack([np.nan_to_num(rows, copy=False), indicators.to_numpy()])
+        return LogisticRegression(max_iter=200).fit(rows, labels), rows, labels
+
+    times = []
+    for threads in (4, None):
+        with threadpool_limits(threads):
+            ms, (model, rows, labels) = median_ms(fit, CSV_RUNS)
+            times.append(ms)
+    return min(times), float(log_loss(labels, model.predict_proba(rows)))
+
+
+def duckdb_shell() -> Path:
+    """The program itself, without the Python launcher that its package puts on the PATH."""
+    return next(
+        Path(file.locate()) for file in importlib.metadata.files("duckdb-cli") or [] if file.match("duckdb_cli/duckdb")
+    )
 
 
 class FlashLib:

@@ -6,8 +6,10 @@ The exit status is 1 if any answer disagrees. A missed speed target is reported,
 """
 
 import argparse
+import dataclasses
 import functools
 import shutil
+import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -149,9 +151,29 @@ class Benchmark:
             ms = self.ours.cold(device, split, compiled)
             print_row(f"pipeline, new process, {device}{kernels}, {split}", f"{ms:.1f}", *[""] * 5)
 
+    def csv(self) -> None:
+        ours = dataclasses.replace(self.ours, runs=peers.CSV_RUNS)
+        for path in (data.numeric_csv(self.folder), data.mixed_csv(self.folder)):
+            train = f"TRAIN logistic_regression(max_iter => 200) INTO m TARGET y FROM STANDARDIZE({quoted(path)})"
+            ms, results = ours.timed("auto", [], [train], [f"FROM EVALUATE(m, {quoted(path)})"])
+            found, (peer_ms, expected) = results[-1]["log_loss"], peers.pandas_and_scikit_learn(path)
+            workload = f"TRAIN from {path.stat().st_size / 1e9:.1f} GB of {path.stem} CSV, auto"
+            quality = f"log loss {found:.5f}; scikit-learn {expected:.5f}"
+            agrees = found <= expected * (1 + RELATIVE_TOLERANCE)
+            self.compare(workload, ms, ("pandas and scikit-learn", peer_ms), 2, quality, agrees)
 
-SUITES = ["gpu", "auto", "resident", "cpu", "memory", "files", "cold"]
-SUITES_WITHOUT_A_GPU = ["cpu", "memory"]
+    def start(self) -> None:
+        def process_ms(program: str | Path) -> float:
+            command = [str(program), "-c", "SELECT 1"]
+            return peers.median_ms(lambda: subprocess.run(command, capture_output=True, check=True), 51)[0]
+
+        ms, duckdb = process_ms(self.ours.binary), peers.duckdb_shell()
+        peer_ms, verdict = process_ms(duckdb), "under 50 ms, " + ("met" if ms < 50 else "**missed**")
+        print_row("SELECT 1, new process", f"{ms:.1f}", "DuckDB", f"{peer_ms:.1f}", f"{peer_ms / ms:.1f}x", verdict, "")
+
+
+SUITES = ["gpu", "auto", "resident", "cpu", "memory", "files", "cold", "csv", "start"]
+SUITES_WITHOUT_A_GPU = ["cpu", "memory", "csv", "start"]
 
 
 def main() -> int:
@@ -168,7 +190,9 @@ def main() -> int:
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {', '.join(sorted(unknown))}")
 
-    benchmark = Benchmark(Warpframe(arguments.warpframe, arguments.runs), arguments.data)
+    models = arguments.data / "models"
+    shutil.rmtree(models, ignore_errors=True)
+    benchmark = Benchmark(Warpframe(arguments.warpframe, arguments.runs, models), arguments.data)
     print("; ".join(f"{device}: {name}" for device, name in benchmark.devices.items()) + "\n")
     print_row("workload", "Warpframe, ms", "peer", "peer, ms", "ratio", "target", "quality")
     print_row(*["---"] * 7)

@@ -9,7 +9,7 @@ use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::{TableReference, plan_datafusion_err};
 use datafusion::datasource::MemTable;
 use futures::{Stream, StreamExt, TryStreamExt};
-use warpframe_sql::{DeviceChoice, Response, Session, Settings, Statement};
+use warpframe_sql::{DeviceChoice, Names, Progress, Response, Session, Settings, Statement};
 
 use crate::{Error, Result};
 
@@ -24,6 +24,7 @@ pub struct Engine {
 #[derive(Clone, Debug, Default)]
 pub struct EngineBuilder {
     settings: Settings,
+    models: Option<String>,
 }
 
 impl EngineBuilder {
@@ -49,9 +50,15 @@ impl EngineBuilder {
         self
     }
 
+    /// Keeps models in this folder, or under a URL such as `s3://bucket/models`, rather than in memory.
+    pub fn models(mut self, store: impl Into<String>) -> Self {
+        self.models = Some(store.into());
+        self
+    }
+
     /// Fails if the settings ask for a GPU and there is none.
     pub fn build(self) -> Result<Engine> {
-        let session = Session::new(self.settings)?;
+        let session = Session::new(self.settings, self.models)?;
         Ok(Engine { session })
     }
 }
@@ -96,11 +103,26 @@ impl Engine {
 
     /// Splits a script into statements for [`Engine::execute`].
     pub fn split(&self, script: &str) -> Result<Vec<Statement>> {
-        Ok(self.session.split(script)?)
+        self.session.split(script)
     }
 
     pub async fn execute(&self, statement: Statement) -> Result<Results> {
-        Ok(Results { response: self.session.execute(statement).await?, warnings: Vec::new() })
+        self.execute_watched(statement, &Progress::default()).await
+    }
+
+    /// As [`Engine::execute`], with a new `progress` that another task can ask how far the statement is.
+    pub async fn execute_watched(&self, statement: Statement, progress: &Progress) -> Result<Results> {
+        Ok(Results { response: self.session.execute(statement, progress).await?, warnings: Vec::new() })
+    }
+
+    /// The tables, columns, models, functions and settings that SQL can name.
+    pub async fn names(&self) -> Result<Names> {
+        Ok(self.session.names().await?)
+    }
+
+    /// The columns of a local file, or none if they cannot be found at once.
+    pub async fn columns_of_file(&self, path: &str) -> Vec<String> {
+        self.session.columns_of_file(path).await
     }
 }
 

@@ -15,9 +15,8 @@
 //! ```
 
 mod engine;
-mod error;
-
 pub use datafusion::arrow;
 pub use engine::{Engine, EngineBuilder, Results};
-pub use error::{Error, Result};
-pub use warpframe_sql::{DeviceChoice, Statement};
+pub use warpframe_sql::{Activity, DeviceChoice, Error, Iteration, Names, Place, Progress, Statement};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;

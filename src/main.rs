@@ -4,9 +4,6 @@ mod cli;
 
 use std::process::ExitCode;
 
-/// DataFusion recurses over expressions, and a long chain of them needs a deep stack.
-const STACK_BYTES: usize = 256 << 20;
-
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -16,7 +13,7 @@ fn main() -> ExitCode {
     if std::env::var_os("RUST_BACKTRACE").is_none() {
         std::panic::set_hook(Box::new(|_| {}));
     }
-    let runtime = tokio::runtime::Builder::new_multi_thread().thread_stack_size(STACK_BYTES).build();
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build();
     let outcome = runtime.map_err(cli::Failure::from).and_then(|runtime| {
         let handle = runtime.handle().clone();
         let task = runtime.spawn_blocking(move || cli::run(&arguments, &handle));
@@ -26,7 +23,7 @@ fn main() -> ExitCode {
     });
     match outcome {
         Err(failure) if !cli::is_closed_pipe(&failure) => {
-            eprintln!("Error: {failure}");
+            cli::report_failure(&failure);
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,

@@ -2,8 +2,6 @@
 //! gets the merged result; where the rows are and how they are split is this module's business.
 
 use std::any::Any;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arrow::array::{Array, ArrayRef, new_empty_array};
 use arrow::buffer::BooleanBuffer;
@@ -13,6 +11,7 @@ use rayon::prelude::*;
 use crate::column::Batch;
 use crate::passes::{Features, Partial, Pass, merge_in_order};
 use crate::program::{Graph, NodeId, NodeMap, Op, Program, Runtime};
+use crate::watch::Watch;
 use crate::{Device, Error, Result};
 
 /// Some consecutive rows, and what a solver remembers about each.
@@ -37,18 +36,12 @@ pub struct Dataset {
     width: usize,
     /// In the last fit: what is read beside the settled nodes.
     last_reads: Option<Vec<NodeId>>,
-    cancelled: Arc<AtomicBool>,
+    pub watch: Watch,
 }
 
 impl Dataset {
-    /// The batches' columns are the values of `columns`. Once `cancelled` is set, passes fail.
-    pub fn new(
-        graph: Graph,
-        columns: &[NodeId],
-        batches: Vec<Batch>,
-        runtime: Runtime,
-        cancelled: Arc<AtomicBool>,
-    ) -> Dataset {
+    /// The batches' columns are the values of `columns`. Once `watch` is cancelled, passes fail.
+    pub fn new(graph: Graph, columns: &[NodeId], batches: Vec<Batch>, runtime: Runtime, watch: Watch) -> Dataset {
         let mut dataset = Dataset {
             graph,
             runtime,
@@ -56,7 +49,7 @@ impl Dataset {
             resident: columns.iter().copied().zip(0..).collect(),
             width: columns.len(),
             last_reads: None,
-            cancelled,
+            watch,
         };
         dataset.set_batches(batches);
         dataset
@@ -78,10 +71,7 @@ impl Dataset {
 
     /// Does `work` on every shard: together on the CPU, in turn on the GPU.
     fn each_shard<T: Send>(&mut self, work: impl Fn(&Runtime, &mut Shard) -> Result<T> + Sync) -> Result<Vec<T>> {
-        let work = |shard: &mut Shard| match self.cancelled.load(Relaxed) {
-            true => Err(Error::Cancelled),
-            false => work(&self.runtime, shard),
-        };
+        let work = |shard: &mut Shard| self.watch.check().and_then(|()| work(&self.runtime, shard));
         match self.runtime.device {
             Device::Cpu => self.shards.par_iter_mut().map(work).collect(),
             Device::Gpu(_) => self.shards.iter_mut().map(work).collect(),
@@ -90,14 +80,13 @@ impl Dataset {
 
     /// Runs a pass over all rows, of which there must be some.
     pub fn run<P: Pass>(&mut self, pass: &P) -> Result<P::Partial> {
-        if self.cancelled.load(Relaxed) {
-            return Err(Error::Cancelled);
-        }
-        let functions = &*self.runtime.functions;
+        let (functions, watch) = (&*self.runtime.functions, &self.watch);
         match &self.runtime.device {
-            Device::Cpu => merge_in_order(&mut self.shards, &|shard| pass.on_cpu(functions, shard)),
+            Device::Cpu => {
+                merge_in_order(&mut self.shards, &|shard| watch.check().and_then(|()| pass.on_cpu(functions, shard)))
+            }
             Device::Gpu(gpu) => (self.shards.iter_mut())
-                .map(|shard| pass.on_gpu(gpu, functions, shard))
+                .map(|shard| watch.check().and_then(|()| pass.on_gpu(gpu, functions, shard)))
                 .reduce(|sum, part| Ok(sum?.merge(part?)))
                 .unwrap_or_else(|| Err(Error::Internal("a pass over no rows".into()))),
         }
@@ -246,7 +235,7 @@ impl Dataset {
         let columns: Vec<usize> = kept.iter().map(|id| self.resident[id]).collect();
         let sample = |shard: &Shard| shard.batch.project(&columns).thinned(&self.runtime.device, step);
         let batches = self.shards.iter().map(sample).collect::<Result<_>>()?;
-        Ok(Dataset::new(self.graph.clone(), &kept, batches, self.runtime.clone(), self.cancelled.clone()))
+        Ok(Dataset::new(self.graph.clone(), &kept, batches, self.runtime.clone(), self.watch.clone()))
     }
 
     /// The values of `nodes` in a few rows, given in ascending order, on the host.

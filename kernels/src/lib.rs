@@ -1,14 +1,17 @@
-//! Everything in Warpframe that touches rows: devices, columns, row programs, the Parquet scan
-//! and the data passes, each with a CUDA kernel and a CPU twin.
+//! Everything in Warpframe that touches rows: devices, columns, row programs, the Parquet and CSV
+//! readers, and the data passes, each with a CUDA kernel and a CPU twin.
 
 pub mod column;
+pub mod csv;
 pub mod dataset;
 mod error;
 pub mod gpu;
+pub mod ipc;
 pub mod parquet;
 pub mod passes;
 pub mod program;
 mod simd;
+pub mod watch;
 
 pub use error::{Error, Result};
 

@@ -169,7 +169,7 @@ impl<'a> Binding<'a> {
         if threshold.is_some() && !matches!(model.head, Head::Classifier { positive: Some(_), .. }) {
             refuse!("threshold is for classifiers of two classes");
         }
-        let has_target = usize::from(!matches!(model.head, Head::Clusterer));
+        let has_target = usize::from(model.head.has_target());
         let outputs = self.bind(&model.program.outputs[..model.program.outputs.len() - has_target])?;
         let (prediction, others): (NodeId, Vec<(String, NodeId)>) = match &model.head {
             Head::Classifier { labels, texts, positive } => {

@@ -1,7 +1,6 @@
 //! EVALUATE: scores a model on a relation that has its inputs and its target.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use arrow::array::{Array, ArrayRef, AsArray, Float64Array, Int64Array, RecordBatch, new_null_array};
 use arrow::compute::{filter, is_not_null};
@@ -9,6 +8,7 @@ use arrow::datatypes::{DataType, Field, Fields, Float64Type, Int32Type, Schema, 
 use warpframe_kernels::column::Batch;
 use warpframe_kernels::dataset::Dataset;
 use warpframe_kernels::program::{Arithmetic, Graph, NodeId, Op, Runtime};
+use warpframe_kernels::watch::Watch;
 
 use crate::apply::Binding;
 use crate::features::Feature;
@@ -70,10 +70,10 @@ impl Evaluation {
         &self,
         batches: Vec<Batch>,
         runtime: Runtime,
-        cancelled: Arc<AtomicBool>,
+        watch: Watch,
         warnings: &mut Vec<String>,
     ) -> Result<RecordBatch> {
-        let dataset = &mut Dataset::new(self.graph.clone(), &self.columns, batches, runtime, cancelled);
+        let dataset = &mut Dataset::new(self.graph.clone(), &self.columns, batches, runtime, watch);
         let (rows, scores) = match &self.model.head {
             Head::Classifier { positive, .. } => self.classifier(dataset, *positive, warnings)?,
             _ if dataset.rows() == 0 => (0, vec![None; self.schema.fields().len() - 1]),

@@ -7,6 +7,7 @@ mod categories;
 mod columns;
 mod evaluate;
 mod features;
+pub mod file;
 mod linalg;
 mod metrics;
 mod model;

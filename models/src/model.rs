@@ -9,6 +9,7 @@ use warpframe_kernels::program::{Constant, Program};
 use crate::Result;
 use crate::names::numbered;
 
+/// Model files hold these names and fields, and those of the types in them.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Model {
     pub(crate) algorithm: String,
@@ -18,6 +19,10 @@ pub struct Model {
     pub(crate) program: Program,
     pub(crate) head: Head,
     pub(crate) steps: Vec<FittedStep>,
+    /// What made it, for people to read.
+    pub statement: String,
+    /// How many rows it learned from, if that is known.
+    pub(crate) rows: Option<usize>,
 }
 
 /// How to read the program's outputs.
@@ -40,9 +45,18 @@ pub(crate) enum Head {
     },
 }
 
+impl Head {
+    /// Whether the program's last output is the target.
+    pub fn has_target(&self) -> bool {
+        matches!(self, Head::Regressor { .. } | Head::Classifier { .. })
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct FittedStep {
     pub algorithm: String,
+    /// Each name with its value as SQL.
+    pub options: Vec<(String, String)>,
     pub features: Vec<Arc<str>>,
     pub parameters: Vec<Parameter>,
 }
@@ -83,6 +97,28 @@ impl Parameter {
 impl Model {
     pub fn algorithm(&self) -> &str {
         &self.algorithm
+    }
+
+    /// Properties and their values: the statement, each step with its options, and each input.
+    pub fn description(&self) -> Vec<(&'static str, String)> {
+        let mut facts = vec![("algorithm", self.algorithm.clone()), ("statement", self.statement.clone())];
+        facts.extend(self.rows.map(|rows| ("rows", rows.to_string())));
+        for step in &self.steps {
+            let options: Vec<String> = step.options.iter().map(|(name, value)| format!("{name} => {value}")).collect();
+            facts.push(("step", format!("{}({})", step.algorithm, options.join(", "))));
+        }
+        let Program { graph, outputs } = &self.program;
+        let (results, target) = outputs.split_at(outputs.len() - usize::from(self.head.has_target()));
+        for (property, roots) in [("input", results), ("target", target)] {
+            let inputs = graph.reachable(roots, |_| false).into_iter();
+            let named = |id| Some(format!("{}: {}", self.inputs[graph.column(id)?], graph.data_type(id)));
+            facts.extend(inputs.filter_map(named).map(|input| (property, input)));
+        }
+        if let Head::Classifier { texts, positive, .. } = &self.head {
+            facts.push(("classes", texts.join(", ")));
+            facts.extend(positive.map(|class| ("pos_label", texts[class].clone())));
+        }
+        facts
     }
 
     /// Rows of `step`, `parameter`, `index`, `feature` and `value`.

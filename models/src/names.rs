@@ -59,6 +59,11 @@ pub fn suggestion<'a>(wanted: &str, names: impl Iterator<Item = &'a str>) -> Str
     nearest.map_or(String::new(), |(_, name)| format!("; did you mean \"{name}\"?"))
 }
 
+/// Whether one slip of the fingers turns `meant` into `written`.
+pub fn is_typo(written: &str, meant: &str) -> bool {
+    strsim::osa_distance(written, meant) == 1
+}
+
 /// Tells equal names apart: the second `x` becomes `x_2`.
 pub(crate) fn numbered(names: impl IntoIterator<Item = String>) -> Vec<String> {
     let mut taken = std::collections::HashSet::new();

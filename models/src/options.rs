@@ -36,6 +36,8 @@ impl fmt::Display for Value {
 #[derive(Clone, Copy, Debug)]
 pub enum Kind {
     Flag(bool),
+    /// A flag with no default.
+    Switch,
     Count {
         least: i64,
         default: Option<i64>,
@@ -46,7 +48,10 @@ pub enum Kind {
     /// The first is the default.
     Choice(&'static [&'static str]),
     Text,
+    /// One ASCII character, or none.
+    Character,
     Columns,
+    Texts,
     Label,
 }
 
@@ -57,7 +62,7 @@ impl Kind {
             Kind::Count { default, .. } => default.map_or(Value::Null, Value::Integer),
             Kind::Positive(default) | Kind::NotNegative(default) => Value::Float(default),
             Kind::Choice(choices) => Value::Text(choices[0].into()),
-            Kind::Fraction | Kind::Text | Kind::Columns | Kind::Label => Value::Null,
+            _ => Value::Null,
         }
     }
 
@@ -81,11 +86,13 @@ impl Kind {
                 let choice = choices.iter().find(|choice| choice.eq_ignore_ascii_case(written))?;
                 Some(Value::Text(choice.to_string()))
             }
-            (Kind::Columns, Value::Text(_)) => Some(Value::List(vec![value.clone()])),
-            (Kind::Columns, Value::List(names)) => names.iter().all(is_text).then(|| value.clone()),
+            (Kind::Character, Value::Text(text)) if text == "\\t" => Some(Value::Text("\t".into())),
+            (Kind::Character, Value::Text(text)) if text.len() <= 1 => Some(value.clone()),
+            (Kind::Columns | Kind::Texts, Value::Text(_)) => Some(Value::List(vec![value.clone()])),
+            (Kind::Columns | Kind::Texts, Value::List(names)) => names.iter().all(is_text).then(|| value.clone()),
             (Kind::Text, Value::Text(text)) if !text.is_empty() => Some(value.clone()),
             (Kind::Label, Value::List(_)) => None,
-            (Kind::Flag(_), Value::Boolean(_)) | (Kind::Label, _) => Some(value.clone()),
+            (Kind::Flag(_) | Kind::Switch, Value::Boolean(_)) | (Kind::Label, _) => Some(value.clone()),
             _ => None,
         }
     }
@@ -94,7 +101,7 @@ impl Kind {
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Kind::Flag(_) => f.write_str("true or false"),
+            Kind::Flag(_) | Kind::Switch => f.write_str("true or false"),
             Kind::Count { least, .. } => write!(f, "a whole number of {least} or more"),
             Kind::Positive(_) => f.write_str("a number above 0"),
             Kind::NotNegative(_) => f.write_str("a number of 0 or more"),
@@ -102,6 +109,8 @@ impl fmt::Display for Kind {
             Kind::Choice(choices) => write!(f, "one of '{}'", choices.join("', '")),
             Kind::Text => f.write_str("a name"),
             Kind::Columns => f.write_str("a list of column names"),
+            Kind::Character => f.write_str("one ASCII character"),
+            Kind::Texts => f.write_str("a list of strings"),
             Kind::Label => f.write_str("a label"),
         }
     }
@@ -113,6 +122,12 @@ pub struct OptionSpec {
     pub names: &'static [&'static str],
     pub kind: Kind,
     pub about: &'static str,
+}
+
+impl OptionSpec {
+    pub const fn new(names: &'static [&'static str], kind: Kind, about: &'static str) -> OptionSpec {
+        OptionSpec { names, kind, about }
+    }
 }
 
 /// Checked values for a list of [`OptionSpec`]s.
@@ -155,6 +170,12 @@ impl Options {
             None if self.specs.iter().any(|spec| spec.names[0] == name) => option.kind.default(),
             None => Value::Null,
         }
+    }
+
+    /// Every option that has a value, given or not, with that value as SQL.
+    pub(crate) fn in_force(&self) -> Vec<(String, String)> {
+        let all = self.specs.iter().map(|spec| (spec.names[0], self.get(spec)));
+        all.filter(|(_, value)| *value != Value::Null).map(|(name, value)| (name.into(), value.to_string())).collect()
     }
 
     pub fn flag(&self, option: &OptionSpec) -> bool {

@@ -2,25 +2,39 @@
 //! the rule that places each operator on a device.
 
 mod cached_table;
+mod deep;
 mod devices;
+mod error;
 mod expressions;
-mod model_catalog;
+mod files;
+mod model_store;
+mod names;
 mod operators;
 mod placement;
 mod planning;
+mod scope;
 mod session;
 mod settings;
 mod syntax;
 
 use datafusion::error::DataFusionError;
 
-pub use session::{Response, Session, Warnings};
+pub use error::{Error, Place};
+pub use files::READ_CSV_OPTIONS;
+pub use names::Names;
+pub use scope::{Progress, Warnings};
+pub use session::{Response, Session};
 pub use settings::{DeviceChoice, Settings, parse_size};
-pub use syntax::Statement;
+pub use syntax::{KEYWORDS, MOST_SCRIPT_BYTES, Statement};
+pub use warpframe_kernels::watch::{Activity, Iteration};
 
 /// Carries an error of the lower crates through DataFusion.
 fn external(error: impl std::error::Error + Send + Sync + 'static) -> DataFusionError {
     DataFusionError::External(Box::new(error))
+}
+
+fn joined<T>(task: Result<T, tokio::task::JoinError>) -> Result<T, DataFusionError> {
+    task.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))
 }
 
 /// Runs blocking work from a function that cannot await, without stalling the other tasks.

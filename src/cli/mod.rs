@@ -1,15 +1,26 @@
 //! Reads SQL from the arguments, a file, standard input or a terminal, and runs it.
 
+mod commands;
+mod help;
+mod last_result;
+mod lexer;
+mod messages;
 mod output;
+mod plot;
+mod runner;
 mod shell;
+mod table;
+mod waiting;
 
-use std::io::{self, IsTerminal};
-use std::path::PathBuf;
-use std::time::Instant;
+use std::io::{self, IsTerminal, Read};
+use std::path::{Path, PathBuf};
 
+pub use messages::report_failure;
 use output::Format;
+use runner::Runner;
 use tokio::runtime::Handle;
 use warpframe::{DeviceChoice, Engine};
+use warpframe_sql::MOST_SCRIPT_BYTES;
 
 pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -32,50 +43,41 @@ pub struct Arguments {
     /// Where work runs: auto, gpu or cpu.
     #[arg(long, env = "WARPFRAME_DEVICE", default_value_t = DeviceChoice::Auto)]
     device: DeviceChoice,
+    /// Where models are kept: a folder, a URL such as s3://bucket/models, or memory:// for nowhere.
+    #[arg(long, env = "WARPFRAME_MODELS", value_name = "DIR-OR-URL", default_value = ".warpframe/models")]
+    models: String,
 }
 
-struct Runner<'a> {
-    engine: Engine,
-    arguments: &'a Arguments,
-    runtime: &'a Handle,
-}
-
-impl Runner<'_> {
-    /// Stops at the first error.
-    fn run(&self, script: &str) -> Result<(), Failure> {
-        let mut started = Instant::now();
-        for statement in self.engine.split(script.trim_start_matches('\u{feff}'))? {
-            self.runtime.block_on(async {
-                let mut results = self.engine.execute(statement).await?;
-                let written = output::write(&mut results, self.arguments.format).await;
-                results.take_warnings().iter().for_each(|warning| eprintln!("Warning: {warning}"));
-                written
-            })?;
-            if self.arguments.timing {
-                eprintln!("Time: {:.3} ms", started.elapsed().as_secs_f64() * 1e3);
-            }
-            started = Instant::now();
+fn read_script(name: &str, reader: io::Result<impl Read>) -> Result<String, Failure> {
+    let text = reader.and_then(|reader| io::read_to_string(reader.take(MOST_SCRIPT_BYTES as u64 + 1)));
+    match text.map_err(|cause| format!("cannot read {name}: {cause}"))? {
+        text if text.len() > MOST_SCRIPT_BYTES => {
+            Err(format!("{name} is longer than the limit of {} MiB", MOST_SCRIPT_BYTES >> 20).into())
         }
-        Ok(())
+        text => Ok(text),
     }
+}
+
+fn read_file(path: &Path) -> Result<String, Failure> {
+    read_script(&path.display().to_string(), std::fs::File::open(path))
 }
 
 pub fn run(arguments: &Arguments, runtime: &Handle) -> Result<(), Failure> {
-    let runner = Runner { engine: Engine::builder().device(arguments.device).build()?, arguments, runtime };
-    for command in &arguments.command {
-        runner.run(command)?;
-    }
-    for path in &arguments.file {
-        let script =
-            std::fs::read_to_string(path).map_err(|cause| format!("cannot read {}: {cause}", path.display()))?;
-        runner.run(&script)?;
-    }
-    match arguments.command.is_empty() && arguments.file.is_empty() {
-        true if io::stdin().is_terminal() => shell::run(&runner),
-        true => runner
-            .run(&io::read_to_string(io::stdin()).map_err(|cause| format!("cannot read standard input: {cause}"))?),
-        false => Ok(()),
-    }
+    let engine = Engine::builder().device(arguments.device).models(&arguments.models).build()?;
+    let mut runner = Runner::new(engine, runtime.clone(), arguments.format, arguments.timing);
+    let scripts = match (&arguments.command[..], &arguments.file[..]) {
+        ([], []) if io::stdin().is_terminal() => {
+            if arguments.device == DeviceChoice::Auto {
+                runner.engine.open_gpu_in_background();
+            }
+            return shell::run(runner);
+        }
+        ([], []) => vec![read_script("standard input", Ok(io::stdin()))],
+        ([], files) => files.iter().map(|path| read_file(path)).collect(),
+        (commands, _) => commands.iter().cloned().map(Ok).collect(),
+    };
+    runner.keeps_results = scripts.iter().flatten().any(|script| script.contains(".plot") || script.contains(".read"));
+    scripts.into_iter().try_for_each(|script| runner.run(&script?))
 }
 
 /// A reader that has seen enough, as `head` does, is no failure.

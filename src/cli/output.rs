@@ -1,17 +1,12 @@
-//! Writes results to standard output.
+//! Results as text for other programs.
 
-use std::io::{self, Write};
 use std::sync::Arc;
 
-use futures::TryStreamExt;
-use warpframe::Results;
 use warpframe::arrow::array::{Array, ArrayRef, RecordBatch, StringArray};
 use warpframe::arrow::error::ArrowError;
 use warpframe::arrow::util::display::{ArrayFormatter, FormatOptions};
 use warpframe::arrow::util::pretty::pretty_format_batches_with_options;
 use warpframe::arrow::{csv, json};
-
-use super::Failure;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Format {
@@ -21,33 +16,21 @@ pub enum Format {
     Json,
 }
 
-pub async fn write(results: &mut Results, format: Format) -> Result<(), Failure> {
-    let empty = RecordBatch::new_empty(results.schema());
-    if empty.num_columns() == 0 {
-        return Ok(results.batches().await.map(drop)?);
-    }
-    if format == Format::Table {
-        let batches = [vec![empty], results.batches().await?].concat();
-        let table = pretty_format_batches_with_options(&batches, &FormatOptions::new().with_null("NULL"))?;
-        return Ok(writeln!(io::stdout(), "{table}")?);
-    }
-    // The header waits for the first batch, so that a statement that fails at once prints nothing.
-    let (mut next, mut is_first) = (results.try_next().await?.or(Some(empty)), true);
-    while let Some(batch) = next {
-        let mut text = Vec::new();
-        match format {
-            Format::Csv => {
-                csv::WriterBuilder::new().with_header(is_first).build(&mut text).write(&flattened(&batch)?)?
-            }
-            _ => {
-                let builder = json::WriterBuilder::new().with_explicit_nulls(true);
-                builder.build::<_, json::writer::LineDelimited>(&mut text).write(&batch)?;
-            }
+pub fn whole_table(batches: &[RecordBatch]) -> Result<String, ArrowError> {
+    Ok(format!("{}\n", pretty_format_batches_with_options(batches, &FormatOptions::new().with_null("NULL"))?))
+}
+
+/// One batch of a format that streams.
+pub fn rows(batch: &RecordBatch, format: Format, is_first: bool) -> Result<Vec<u8>, ArrowError> {
+    let mut text = Vec::new();
+    match format {
+        Format::Csv => csv::WriterBuilder::new().with_header(is_first).build(&mut text).write(&flattened(batch)?)?,
+        _ => {
+            let builder = json::WriterBuilder::new().with_explicit_nulls(true);
+            builder.build::<_, json::writer::LineDelimited>(&mut text).write(batch)?;
         }
-        io::stdout().write_all(&text)?;
-        (next, is_first) = (results.try_next().await?, false);
     }
-    Ok(())
+    Ok(text)
 }
 
 /// CSV has no lists or structs, so they are written as a table shows them.

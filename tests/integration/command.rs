@@ -13,7 +13,7 @@ use crate::support::write_parquet;
 pub fn warpframe(arguments: &[&str]) -> Command {
     let binary: PathBuf = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("warpframe");
     let mut command = Command::new(binary);
-    command.args(arguments).env_remove("WARPFRAME_DEVICE").stdin(Stdio::null());
+    command.args(arguments).env_remove("WARPFRAME_DEVICE").env("WARPFRAME_MODELS", "memory://").stdin(Stdio::null());
     command
 }
 

@@ -153,7 +153,21 @@ fn a_cached_table_is_unchanged_by_fitting(db: &Db) {
     });
 }
 
+fn an_exported_model_is_the_same_in_another_engine_on_the_cpu(db: &Db) {
+    let (folder, other) = (tempfile::tempdir().unwrap(), Db::cpu());
+    other.table("t", sample(ROWS, 5, 3));
+    each(db, |algorithm| {
+        let (expected, file) = (results(db, algorithm, true, "t"), folder.path().join("m.wfm"));
+        db.run(&format!("EXPORT MODEL m TO '{}'", file.display()));
+        other.run(&format!("IMPORT MODEL m FROM '{}'", file.display()));
+        assert_eq!(other.run("FROM MODEL_PARAMETERS(m)"), db.run("FROM MODEL_PARAMETERS(m)"));
+        let tolerance = if db.is_gpu() { 1e-5 } else { 0.0 };
+        assert_close(&other.numbers(&apply(algorithm, "t")), &expected, tolerance, algorithm.name());
+    });
+}
+
 on_both_devices!(
+    an_exported_model_is_the_same_in_another_engine_on_the_cpu,
     a_repeated_fit_has_the_same_bits,
     many_shards_agree_with_one,
     columns_bind_by_name_and_convert,

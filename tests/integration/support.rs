@@ -42,7 +42,7 @@ pub struct Db {
 impl Db {
     pub fn on(device: DeviceChoice) -> Db {
         let engine = Engine::builder().device(device).build().unwrap();
-        let runtime = tokio::runtime::Builder::new_multi_thread().thread_stack_size(16 << 20).build().unwrap();
+        let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build().unwrap();
         Db { engine, device, runtime }
     }
 
@@ -135,6 +135,22 @@ pub fn random(seed: u64) -> ChaCha8Rng {
 /// Roughly normal, with variance 1.
 pub fn noise(random: &mut ChaCha8Rng, count: usize) -> Vec<f64> {
     (0..count).map(|_| (0..3).map(|_| random.random_range(-1.0..1.0)).sum()).collect()
+}
+
+/// The bytes with a few of them changed, dropped or repeated, or with the end cut off.
+pub fn mutated(whole: &[u8], random: &mut ChaCha8Rng) -> Vec<u8> {
+    let mut bytes = whole.to_vec();
+    for _ in 0..random.random_range(1..4) {
+        let (at, other) = (random.random_range(0..bytes.len()), whole[random.random_range(0..whole.len())]);
+        match random.random_range(0..12) {
+            0 => bytes.truncate(at + 1),
+            1 if bytes.len() > 1 => drop(bytes.remove(at)),
+            2 => bytes.insert(at, other),
+            3..6 => bytes[at] = random.random(),
+            _ => bytes[at] = other,
+        }
+    }
+    bytes
 }
 
 pub fn write_parquet(path: &Path, batch: &RecordBatch, properties: WriterProperties) -> String {

@@ -8,7 +8,6 @@ use arrow::array::{Array, ArrayRef};
 use arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
 
-use super::constant::type_as_text;
 use super::{CastMode, Comparison, Constant, Dense, Op, Program, is_text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -22,15 +21,15 @@ impl NodeId {
 
 pub type NodeMap<T = NodeId> = HashMap<NodeId, T, RandomState>;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Node {
     pub op: Op,
     pub args: Vec<NodeId>,
-    #[serde(with = "type_as_text")]
+
     pub data_type: DataType,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Graph {
     nodes: Vec<Node>,
 }
@@ -46,6 +45,10 @@ impl std::ops::Index<NodeId> for Graph {
 impl Graph {
     pub(super) fn len(&self) -> usize {
         self.nodes.len()
+    }
+
+    pub(super) fn nodes(&self) -> &[Node] {
+        &self.nodes
     }
 
     pub fn data_type(&self, id: NodeId) -> &DataType {
@@ -84,7 +87,7 @@ impl Graph {
         self.push(op, args.to_vec(), data_type)
     }
 
-    fn push(&mut self, op: Op, args: Vec<NodeId>, data_type: DataType) -> NodeId {
+    pub(super) fn push(&mut self, op: Op, args: Vec<NodeId>, data_type: DataType) -> NodeId {
         self.nodes.push(Node { op, args, data_type });
         NodeId(self.nodes.len() - 1)
     }

@@ -1,6 +1,7 @@
 //! Row programs: the one form of all row-wise work, be it a SQL expression, a fitted transformer
 //! or a model's prediction.
 
+mod check;
 mod codegen;
 mod constant;
 pub(crate) mod cpu;
@@ -10,6 +11,7 @@ mod graph;
 mod host_ops;
 pub(crate) mod loader;
 mod op;
+mod stored;
 
 use std::sync::Arc;
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Constant, Dense};
 use crate::simd::Real;
 
+/// Model files hold these names and fields, and those of the types in them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Op {
     /// A column of the batch, by position.
@@ -54,6 +55,12 @@ pub enum Op {
     /// Floats without NULLs in, several columns out. Read them with [`Op::Output`].
     Dense(Arc<Dense>),
     Output(usize),
+}
+
+impl Op {
+    pub(super) fn has_several_outputs(&self) -> bool {
+        matches!(self, Op::Dense(_))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

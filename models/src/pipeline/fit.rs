@@ -1,11 +1,9 @@
 //! Fits a planned pipeline. Each step sees the one dataset through the steps before it.
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-
 use warpframe_kernels::column::Batch;
 use warpframe_kernels::dataset::Dataset;
 use warpframe_kernels::program::{Constant, Graph, NodeId, NodeMap, Op, Runtime};
+use warpframe_kernels::watch::{Activity, Watch};
 
 use super::{Pipeline, Stage, Step};
 use crate::columns::{list_item, value_type};
@@ -44,14 +42,14 @@ struct Fitting<'a> {
 
 impl Pipeline {
     /// `batches` have the columns of [`Pipeline::columns_read`], on the runtime's device.
-    pub fn fit(&self, batches: Vec<Batch>, runtime: Runtime, cancelled: Arc<AtomicBool>) -> Result<Trained> {
+    pub fn fit(&self, batches: Vec<Batch>, runtime: Runtime, watch: Watch) -> Result<Trained> {
         let (mut graph, mut copies) = (Graph::default(), NodeMap::default());
         let reads: Vec<NodeId> = self.reads.iter().map(|read| read.1).collect();
         let columns = graph.import(&self.graph, &reads, &mut copies);
         let mut fitting = Fitting {
             plan: &self.graph,
             live: self.graph.reachable(&self.roots(), |_| false),
-            dataset: Dataset::new(graph, &columns, batches, runtime, cancelled),
+            dataset: Dataset::new(graph, &columns, batches, runtime, watch),
             copies,
             target: None,
             weight: None,
@@ -105,6 +103,8 @@ impl Pipeline {
                 program: fitting.dataset.graph.program(&outputs),
                 head,
                 steps: fitting.steps,
+                statement: String::new(),
+                rows: Some(rows),
             },
             rows,
             rows_skipped: offered - rows,
@@ -171,6 +171,7 @@ impl Fitting<'_> {
     /// Fits a step and fills in its placeholders. Returns the algorithm's own outputs.
     fn fit(&mut self, step: &Step) -> Result<Vec<NodeId>> {
         self.require_rows(step)?;
+        self.dataset.watch.report(Some(Activity::Fitting { algorithm: step.call.algorithm.name(), iteration: None }));
         let columnwise = matches!(step.call.algorithm.task, Task::Columnwise);
         let shared = shared_real(self.plan, &step.sources);
         // For a column-wise step: each column, its placeholder, and its part of the features.
@@ -205,9 +206,11 @@ impl Fitting<'_> {
             };
             self.copies.insert(placeholder, node);
         }
+        self.dataset.watch.report(None);
         self.converged &= fitted.converged;
         self.steps.push(FittedStep {
             algorithm: step.call.algorithm.name().into(),
+            options: step.call.options.in_force(),
             features: features.into_iter().map(|feature| feature.name).collect(),
             parameters: fitted.parameters,
         });

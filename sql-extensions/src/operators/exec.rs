@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
 
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::stats::Precision;
@@ -22,10 +22,12 @@ use futures::{StreamExt, TryStreamExt, stream};
 use warpframe_kernels::Device;
 use warpframe_kernels::column::Batch;
 use warpframe_kernels::program::Runtime;
+use warpframe_kernels::watch::CancelOnDrop;
 
 use super::{Batches, Demand, Download, Flow, Input, Operator, Run, transfers};
 use crate::expressions::SessionFunctions;
 use crate::external;
+use crate::scope::Scope;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Exec {
@@ -45,15 +47,6 @@ pub(crate) fn needs_row_order(plan: &Arc<dyn ExecutionPlan>) -> bool {
         Ok(matches!(flow, Some(Flow::Whole | Flow::Summary)))
     };
     plan.exists(reads_all).unwrap_or(true)
-}
-
-/// Cancels a run when its stream is dropped.
-struct CancelOnDrop(Arc<AtomicBool>);
-
-impl Drop for CancelOnDrop {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
-    }
 }
 
 impl Exec {
@@ -101,7 +94,7 @@ impl Exec {
         self.device.is_gpu() && self.operator.flow() != Flow::Summary && self.operator_as::<Download>().is_none()
     }
 
-    fn run(&self, partition: usize, context: &Arc<TaskContext>, demand: Demand) -> Arc<Run> {
+    fn run(&self, partition: usize, context: &Arc<TaskContext>, demand: Demand) -> (Arc<Run>, CancelOnDrop) {
         let metric = || MetricBuilder::new(&self.metrics).with_type(MetricType::Summary);
         let traffic = ["bytes_to_device", "bytes_to_host"];
         let (device, traffic) = match &self.device {
@@ -112,22 +105,17 @@ impl Exec {
             Device::Cpu => (Device::Cpu, None),
         };
         let functions = Arc::new(SessionFunctions(context.clone()));
-        Arc::new(Run {
-            runtime: Runtime { device, functions },
-            schema: self.schema(),
-            demand,
-            context: context.clone(),
-            cancelled: Arc::default(),
-            elapsed: metric().elapsed_compute(partition),
-            traffic,
-        })
+        let scope = Scope::of(context.session_config());
+        let (watch, guard) = scope.watch.part();
+        let (runtime, elapsed) = (Runtime { device, functions }, metric().elapsed_compute(partition));
+        (Arc::new(Run { runtime, schema: self.schema(), demand, scope, watch, elapsed, traffic }), guard)
     }
 
     /// The output of one partition, on whichever device the operator leaves it.
     pub(super) fn batches(&self, partition: usize, context: &Arc<TaskContext>, demand: Demand) -> Batches {
-        let run = self.run(partition, context, demand);
+        let (run, guard) = self.run(partition, context, demand);
         let rows = MetricBuilder::new(&self.metrics).with_type(MetricType::Summary).output_rows(partition);
-        let guard = CancelOnDrop(run.cancelled.clone());
+
         let input = Input { plan: self.input.clone(), partition, context: context.clone() };
         let counted = move |batch: &Batch| {
             let _alive = &guard;
@@ -186,7 +174,7 @@ impl ExecutionPlan for Exec {
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let mut batches = self.batches(partition, &context, Demand::OneAtATime);
         if self.yields_device_batches() {
-            batches = transfers::download(batches, self.run(partition, &context, Demand::OneAtATime));
+            batches = transfers::download(batches, self.run(partition, &context, Demand::OneAtATime).0);
         }
         let (schema, size) = (self.schema(), context.session_config().batch_size());
         let sliced = batches.and_then(move |batch| {

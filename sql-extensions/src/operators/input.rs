@@ -15,7 +15,7 @@ use rayon::prelude::*;
 use warpframe_kernels::column::{Batch, device_bits};
 
 use super::{Batches, Demand, Exec, Flow, Run, row_bytes};
-use crate::external;
+use crate::{external, joined};
 
 /// DataFusion's small batches are joined into ones of about this size.
 const CHUNK_BYTES: usize = 32 << 20;
@@ -90,7 +90,7 @@ fn in_turn(partitions: Vec<Batches>, memory: &MemoryReservation) -> Batches {
         SpawnedTask::spawn(async move { hold(batches, &claim).await })
     };
     let finished = stream::iter(Vec::from_iter(partitions.into_iter().map(start))).then(|task| async {
-        let batches = task.join_unwind().await.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))??;
+        let batches = joined(task.join_unwind().await)??;
         Ok::<_, DataFusionError>(stream::iter(batches.into_iter().map(Ok)))
     });
     finished.try_flatten().boxed()
@@ -120,7 +120,7 @@ fn chunk_rows(schema: &Schema) -> usize {
 }
 
 /// Recuts host batches so that all but the last have the same number of rows.
-fn in_chunks(batches: Batches, schema: &Schema, run: Arc<Run>) -> Batches {
+pub(super) fn in_chunks(batches: Batches, schema: &Schema, run: Arc<Run>) -> Batches {
     let size = chunk_rows(schema);
     let start = (batches.fuse(), None::<Batch>);
     let chunks = stream::try_unfold(start, move |(mut batches, mut waiting)| {

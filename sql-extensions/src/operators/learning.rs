@@ -15,11 +15,11 @@ use warpframe_models::{Application, Evaluation};
 
 use super::{Batches, Collected, Flow, Input, Operator, Run};
 use crate::external;
-use crate::model_catalog::ModelCatalog;
+use crate::model_store::ModelStore;
 
 fn fit(pipeline: &Pipeline, batches: Vec<Batch>, run: &Run) -> Result<Trained> {
-    let trained = pipeline.fit(batches, run.runtime.clone(), run.cancelled.clone()).map_err(external)?;
-    run.warn(&trained.warnings);
+    let trained = pipeline.fit(batches, run.runtime.clone(), run.watch.clone()).map_err(external)?;
+    run.scope.warnings.add(&trained.warnings);
     Ok(trained)
 }
 
@@ -42,8 +42,9 @@ pub(crate) fn train_schema() -> SchemaRef {
 
 #[derive(Clone, Debug)]
 pub(crate) struct TrainInto {
-    pub catalog: Arc<ModelCatalog>,
+    pub store: Arc<ModelStore>,
     pub name: String,
+    pub statement: String,
 }
 
 #[derive(Debug)]
@@ -76,10 +77,18 @@ impl Operator for Train {
 
     fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
         let started = Instant::now();
-        run.summarize(input, move |run, Collected { batches, host_memory: _claim }| {
-            let batches = batches.into_iter().map(|batch| batch.project(&self.reads)).collect();
-            let trained = fit(&self.pipeline, batches, run)?;
-            let version = self.into.catalog.add(&self.into.name, trained.model);
+        let trained = stream::once(async move {
+            let (Collected { batches, host_memory }, train) = (input.collect(&run).await?, self.clone());
+            let learn = move |run: &Run| {
+                let (batches, _claim) =
+                    (batches.into_iter().map(|batch| batch.project(&train.reads)).collect(), host_memory);
+                let mut trained = fit(&train.pipeline, batches, run)?;
+                trained.model.statement = train.into.statement.clone();
+                Ok((trained.model.to_file().map_err(external)?, trained))
+            };
+            let (file, trained) = run.blocking(learn).await?;
+            // A statement that was cancelled meanwhile never gets here.
+            let version = self.into.store.add(&self.into.name, file.into()).await?;
             let text = |text: &str| Arc::new(StringArray::from(vec![text])) as ArrayRef;
             let count = |count: usize| Arc::new(Int64Array::from(vec![count as i64])) as ArrayRef;
             let texts = |texts: Vec<String>| {
@@ -89,7 +98,7 @@ impl Operator for Train {
             };
             let row = [
                 text(&self.into.name),
-                count(version),
+                count(version as usize),
                 text(self.pipeline.algorithm()),
                 count(trained.rows),
                 count(trained.rows_skipped),
@@ -97,10 +106,11 @@ impl Operator for Train {
                 text(run.runtime.device.name()),
                 Arc::new(Float64Array::from(vec![started.elapsed().as_micros() as f64 / 1e6])),
                 Arc::new(BooleanArray::from(vec![trained.converged])),
-                texts(trained.warnings),
+                texts(run.scope.warnings.so_far()),
             ];
-            Ok(vec![Batch::of_arrays(1, row)])
-        })
+            Ok(Batch::of_arrays(1, row))
+        });
+        trained.boxed()
     }
 }
 
@@ -171,8 +181,8 @@ impl Operator for Evaluate {
     fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
         run.summarize(input, move |run, Collected { batches, host_memory: _claim }| {
             let mut warnings = Vec::new();
-            let scores = self.0.run(batches, run.runtime.clone(), run.cancelled.clone(), &mut warnings);
-            run.warn(&warnings);
+            let scores = self.0.run(batches, run.runtime.clone(), run.watch.clone(), &mut warnings);
+            run.scope.warnings.add(&warnings);
             Ok(vec![scores.map_err(external)?.into()])
         })
     }

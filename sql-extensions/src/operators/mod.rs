@@ -2,6 +2,7 @@
 //! of DataFusion's plan, and lets neighbours hand each other device batches directly.
 
 mod cache;
+mod csv_scan;
 mod exec;
 mod input;
 mod learning;
@@ -12,11 +13,11 @@ mod transfers;
 use std::any::Any;
 use std::fmt::Debug;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::{DataFusionError, Result, internal_err};
-use datafusion::execution::TaskContext;
+
 use datafusion::physical_plan::metrics::{Count, Time};
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
@@ -24,8 +25,10 @@ use warpframe_kernels::Device;
 use warpframe_kernels::column::Batch;
 use warpframe_kernels::gpu::Gpu;
 use warpframe_kernels::program::Runtime;
+use warpframe_kernels::watch::Watch;
 
 pub(crate) use cache::{Cache, CacheInto, CachedScan};
+pub(crate) use csv_scan::{CsvColumn, CsvScan};
 pub(crate) use exec::{Exec, needs_row_order};
 use input::{Collected, Input};
 pub(crate) use learning::{Evaluate, Fit, Train, TrainInto, train_schema};
@@ -33,7 +36,8 @@ pub(crate) use rows::Rows;
 pub(crate) use scan::{ParquetScan, row_bytes};
 pub(crate) use transfers::{Download, Upload};
 
-use crate::Warnings;
+use crate::joined;
+use crate::scope::Scope;
 
 pub(crate) type Batches = BoxStream<'static, Result<Batch>>;
 
@@ -85,9 +89,9 @@ pub(crate) struct Run {
     runtime: Runtime,
     schema: SchemaRef,
     demand: Demand,
-    context: Arc<TaskContext>,
-    /// Set when the consumer goes away.
-    cancelled: Arc<AtomicBool>,
+    scope: Arc<Scope>,
+    /// Cancelled when the consumer goes away.
+    watch: Watch,
     elapsed: Time,
     /// The metrics for bytes to the device and to the host, and how much each has been told.
     traffic: Option<[(Count, AtomicUsize); 2]>,
@@ -98,12 +102,6 @@ impl Run {
         match &self.runtime.device {
             Device::Gpu(gpu) => Ok(gpu),
             Device::Cpu => internal_err!("a transfer was placed on the CPU"),
-        }
-    }
-
-    fn warn(&self, warnings: &[String]) {
-        if let Some(statement) = self.context.session_config().get_extension::<Warnings>() {
-            statement.add(warnings);
         }
     }
 
@@ -126,7 +124,21 @@ impl Run {
             }
             outcome
         });
-        task.await.map_err(|error| DataFusionError::ExecutionJoin(Box::new(error)))?
+        joined(task.await)?
+    }
+
+    /// The batches of a source whose every step blocks.
+    fn step_through(self: Arc<Self>, steps: impl Iterator<Item = Result<Vec<Batch>>> + Send + 'static) -> Batches {
+        let steps = futures::stream::try_unfold(steps, move |mut steps| {
+            let run = self.clone();
+            async move {
+                if steps.size_hint().1 == Some(0) {
+                    return Ok(None);
+                }
+                run.blocking(|_| Ok(steps.next().transpose()?.map(|step| (step, steps)))).await
+            }
+        });
+        Box::pin(steps.map_ok(|batches| futures::stream::iter(batches.into_iter().map(Ok))).try_flatten())
     }
 
     /// Does blocking work on each batch.

@@ -8,7 +8,7 @@ use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_optimizer::pruning::{PruningPredicate, build_pruning_predicate};
 use datafusion::physical_plan::metrics::{Count, ExecutionPlanMetricsSet};
-use futures::{StreamExt, TryStreamExt, stream};
+
 use warpframe_kernels::Device;
 use warpframe_kernels::parquet::{ParquetFile, Scan};
 
@@ -100,15 +100,6 @@ impl Operator for ParquetScan {
             (Device::Cpu, _) => CPU_STEP_BYTES,
         };
         let steps = self.scan.steps(run.runtime.device.clone(), step_bytes / row_bytes(&self.scan.schema));
-        let steps = stream::try_unfold(steps, move |mut steps| {
-            let run = run.clone();
-            async move {
-                if steps.len() == 0 {
-                    return Ok(None);
-                }
-                run.blocking(|_| Ok(steps.next().transpose().map_err(external)?.map(|step| (step, steps)))).await
-            }
-        });
-        steps.map_ok(|batches| stream::iter(batches.into_iter().map(Ok))).try_flatten().boxed()
+        run.step_through(steps.map(|step| step.map_err(external)))
     }
 }

@@ -1,4 +1,4 @@
-//! Makes EXPLAIN show the device of DataFusion's own operators, and why they are on it.
+//! Makes DataFusion's own operators explain themselves: their device, and which file they fail on.
 
 use std::any::Any;
 use std::fmt;
@@ -16,6 +16,8 @@ use datafusion::physical_plan::{
 };
 
 use super::Plan;
+use super::parquet::scan_config;
+use crate::files::naming_damaged_files;
 
 /// Present in the configuration of an EXPLAIN statement, which is all that a rule gets to see.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -112,7 +114,11 @@ impl ExecutionPlan for OnCpu {
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        self.operator.execute(partition, context)
+        let batches = self.operator.execute(partition, context.clone())?;
+        Ok(match scan_config(&self.operator) {
+            Some(config) => naming_damaged_files(batches, config, context),
+            None => batches,
+        })
     }
 
     fn metrics(&self) -> Option<MetricsSet> {

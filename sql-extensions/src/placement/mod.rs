@@ -19,6 +19,7 @@ use datafusion::physical_plan::projection::ProjectionExec;
 
 pub(crate) use explain::Explaining;
 use explain::OnCpu;
+pub(crate) use parquet::distinct_files;
 use stretch::Stretch;
 
 use crate::devices::Devices;
@@ -141,7 +142,7 @@ impl Placer<'_> {
 
     fn annotated(&self, plan: Plan, reason: &str) -> Plan {
         let visible = self.explaining.is_some() && plan.name() != "AnalyzeExec";
-        if visible { Arc::new(OnCpu::new(plan, reason)) } else { plan }
+        if visible || parquet::scan_config(&plan).is_some() { Arc::new(OnCpu::new(plan, reason)) } else { plan }
     }
 
     fn plumbing(&self, plan: Plan) -> Plan {

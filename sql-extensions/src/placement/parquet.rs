@@ -33,7 +33,7 @@ pub(super) fn scan_config(plan: &Plan) -> Option<&FileScanConfig> {
 }
 
 /// A file that was cut into ranges appears once.
-pub(super) fn distinct_files(config: &FileScanConfig) -> Vec<&PartitionedFile> {
+pub(crate) fn distinct_files(config: &FileScanConfig) -> Vec<&PartitionedFile> {
     let mut seen = HashSet::new();
     let all = config.file_groups.iter().flat_map(|group| group.iter());
     all.filter(|file| seen.insert(file.path())).collect()

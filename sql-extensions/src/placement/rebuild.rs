@@ -117,7 +117,7 @@ impl Placer<'_> {
         }
         let links = links_of(&stretch, matches!(choice, Choice::Gpu(_)))?;
         let mut plan = match &stretch.leaf {
-            Leaf::Ours(exec) => self.cached_scan(exec),
+            Leaf::Ours(exec) => self.own_source(exec),
             Leaf::Foreign => self.place_foreign(stretch.bottom.clone())?,
             Leaf::Parquet(takeover) => Arc::new(self.scan(&takeover.scan, choice, links.first())),
         };
@@ -138,7 +138,7 @@ impl Placer<'_> {
     fn leave_to_datafusion(&self, stretch: Stretch, reason: &str, consumer: Consumer) -> Result<Plan> {
         let consumer = if stretch.links.is_empty() { consumer } else { Consumer::SamePartitions };
         let mut plan = match &stretch.leaf {
-            Leaf::Ours(exec) => self.cached_scan(exec),
+            Leaf::Ours(exec) => self.own_source(exec),
             Leaf::Foreign => self.place_foreign(stretch.bottom.clone())?,
             Leaf::Parquet(takeover) => {
                 let choice = Choice::Cpu(reason.to_owned());
@@ -158,9 +158,10 @@ impl Placer<'_> {
         Ok(plan)
     }
 
-    fn cached_scan(&self, exec: &Exec) -> Plan {
+    fn own_source(&self, exec: &Exec) -> Plan {
         let mut exec = exec.clone();
-        exec.reason = (!exec.device.is_gpu()).then(|| "the table is cached in host memory".into());
+        exec.reason = (!exec.device.is_gpu())
+            .then(|| exec.operator.gpu_obstacle().unwrap_or("the table is cached in host memory".into()));
         Arc::new(exec)
     }
 

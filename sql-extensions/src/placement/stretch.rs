@@ -20,7 +20,7 @@ use crate::expressions::{Lowering, Unlowerable};
 use crate::operators::{Exec, Operator, Rows};
 
 pub(super) enum Leaf {
-    /// A cached table.
+    /// A cached table, or CSV files.
     Ours(Exec),
     /// Our scan, perhaps in the place of DataFusion's.
     Parquet(Takeover),

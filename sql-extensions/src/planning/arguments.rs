@@ -3,6 +3,7 @@
 use datafusion::arrow::array::Array;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{DFSchema, Result, ScalarValue, plan_err};
+use datafusion::execution::SessionState;
 use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::planner::RelationPlannerContext;
 use datafusion::logical_expr::simplify::SimplifyContext;
@@ -18,8 +19,25 @@ pub(super) struct Arguments {
     pub options: Vec<(String, Value)>,
 }
 
+/// What can plan an expression that reads no column.
+pub(super) trait Constants {
+    fn plan(&mut self, expr: ast::Expr) -> Result<Expr>;
+}
+
+impl Constants for &mut (dyn RelationPlannerContext + '_) {
+    fn plan(&mut self, expr: ast::Expr) -> Result<Expr> {
+        self.sql_to_expr(expr, &DFSchema::empty())
+    }
+}
+
+impl Constants for &SessionState {
+    fn plan(&mut self, expr: ast::Expr) -> Result<Expr> {
+        self.create_logical_expr_from_sql_expr(ast::ExprWithAlias { expr, alias: None }, &DFSchema::empty())
+    }
+}
+
 impl Arguments {
-    pub fn read(function: &str, args: Vec<FunctionArg>, context: &mut dyn RelationPlannerContext) -> Result<Arguments> {
+    pub fn read(function: &str, args: Vec<FunctionArg>, mut constants: impl Constants) -> Result<Arguments> {
         let (mut positional, mut options) = (Vec::new(), Vec::new());
         for arg in args {
             match arg {
@@ -27,11 +45,18 @@ impl Arguments {
                 FunctionArg::Named { name, arg: FunctionArgExpr::Expr(expr), .. }
                 | FunctionArg::ExprNamed {
                     name: ast::Expr::Identifier(name), arg: FunctionArgExpr::Expr(expr), ..
-                } => options.push((name.value, value(expr, context)?)),
+                } => options.push((name.value, value(expr, &mut constants)?)),
                 other => return plan_err!("{function}'s options are written name => value, not {other}"),
             }
         }
         Ok(Arguments { positional, options })
+    }
+}
+
+pub(super) fn first_argument(arguments: &[FunctionArg]) -> Option<&ast::Expr> {
+    match arguments.first()? {
+        FunctionArg::Unnamed(FunctionArgExpr::Expr(first)) => Some(first),
+        _ => None,
     }
 }
 
@@ -46,7 +71,7 @@ pub(super) fn model_name(argument: &ast::Expr) -> Result<Name> {
 }
 
 /// A constant expression's value. A bare name counts as a string, so `columns => [a, b]` works.
-fn value(written: ast::Expr, context: &mut dyn RelationPlannerContext) -> Result<Value> {
+fn value(written: ast::Expr, context: &mut impl Constants) -> Result<Value> {
     match written {
         ast::Expr::Identifier(ident) => Ok(Value::Text(ident.value)),
         ast::Expr::Array(ast::Array { elem: items, .. }) | ast::Expr::Tuple(items) => {
@@ -54,7 +79,7 @@ fn value(written: ast::Expr, context: &mut dyn RelationPlannerContext) -> Result
         }
         ast::Expr::Nested(inner) => value(*inner, context),
         other => {
-            let expr = match context.sql_to_expr(other, &DFSchema::empty())? {
+            let expr = match context.plan(other)? {
                 literal @ Expr::Literal(..) => literal,
                 computed => {
                     let simplifier = ExprSimplifier::new(SimplifyContext::builder().build());

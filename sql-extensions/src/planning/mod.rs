@@ -1,12 +1,13 @@
-//! Plans a parsed statement: finds its files, and builds logical nodes for our table functions.
+//! Plans a parsed statement: finds its files and models, and builds logical nodes for our table functions.
 
 mod arguments;
-mod files;
+
 mod lineage;
 mod node;
-mod parquet_table;
+
 mod physical;
 mod pipe_steps;
+mod references;
 mod relations;
 mod training;
 
@@ -26,10 +27,11 @@ use datafusion::sql::sqlparser::ast::ObjectName;
 pub(crate) use node::RemovePipeMarks;
 use node::{Node, Task};
 pub(crate) use physical::PhysicalPlanner;
+use references::References;
 use relations::{CacheTarget, Relations};
 
 use crate::cached_table::{CachedTable, TableSlot};
-use crate::model_catalog::ModelCatalog;
+use crate::model_store::ModelStore;
 use crate::syntax::{Header, respell_missing_columns, with_old_spelling};
 
 pub(crate) fn slot_of(state: &SessionState, table: TableReference) -> Result<TableSlot> {
@@ -70,9 +72,9 @@ pub(crate) async fn plan(
     state: &mut SessionState,
     mut statement: Statement,
     header: Option<Header>,
-    models: &Arc<ModelCatalog>,
+    models: &Arc<ModelStore>,
 ) -> Result<LogicalPlan> {
-    let mut relations = Relations::new(models.clone(), files::open_all(state, &mut statement).await?);
+    let mut relations = Relations::new(models.clone(), References::open(state, &mut statement, models).await?);
     match header {
         Some(Header::Train(train)) => relations.train = Some(*train),
         Some(Header::Cache(cache)) => {

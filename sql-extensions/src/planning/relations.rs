@@ -6,28 +6,27 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Schema};
 use datafusion::catalog::TableProvider;
 use datafusion::common::tree_node::TreeNode;
-use datafusion::common::{Column, Result, TableReference, plan_err};
+use datafusion::common::{Column, Result, TableReference, plan_datafusion_err, plan_err};
 use datafusion::datasource::{MemTable, provider_as_source};
 use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning};
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, TableFactor};
-use parking_lot::Mutex;
-use warpframe_models::names::Name;
+
 use warpframe_models::options::Options;
 use warpframe_models::pipeline::Roles;
 use warpframe_models::registry::Call;
 use warpframe_models::{Application, Evaluation, Model, OutputColumn, PREDICT_OPTIONS};
 
 use super::arguments::{Arguments, model_name};
-use super::files::{Files, path_of};
 use super::lineage::{first_fitted, fitted_columns};
 use super::node::{Node, Shape, Task, Work};
+use super::references::{References, call_of, path_of};
 use super::{check_distinct_names, pipe_steps, training};
 use crate::cached_table::TableSlot;
 use crate::external;
-use crate::model_catalog::ModelCatalog;
+use crate::model_store::ModelStore;
 use crate::operators::{CacheInto, TrainInto, train_schema};
 use crate::syntax::{HEADER_FUNCTION, PIPE_STEP, TrainHeader, only_relation, relation_position};
 
@@ -42,10 +41,8 @@ pub(super) struct CacheTarget {
 /// Lives for one statement.
 #[derive(Debug)]
 pub(super) struct Relations {
-    catalog: Arc<ModelCatalog>,
-    /// A name means one version throughout the statement, whatever is trained meanwhile.
-    models: Mutex<HashMap<Name, Arc<Model>>>,
-    files: Files,
+    store: Arc<ModelStore>,
+    references: References,
     pub train: Option<TrainHeader>,
     pub cache: Option<CacheTarget>,
 }
@@ -53,22 +50,22 @@ pub(super) struct Relations {
 impl RelationPlanner for Relations {
     fn plan_relation(&self, relation: TableFactor, context: Context) -> Result<RelationPlanning> {
         let is_ours = |function: &str| {
-            [HEADER_FUNCTION, PIPE_STEP, "model_parameters"].contains(&function)
+            [HEADER_FUNCTION, PIPE_STEP, "model_parameters", "read_csv"].contains(&function)
                 || relation_position(function).is_some()
         };
-        let (function, file) = match &relation {
-            TableFactor::Table { name, args: Some(_), .. } if name.0.len() == 1 => {
-                let function = name.0[0].as_ident().map(|ident| ident.value.to_ascii_lowercase());
-                (function.filter(|function| is_ours(function)), None)
-            }
+        let function = call_of(&relation).map(|call| call.0).filter(|function| is_ours(function));
+        let file = match &relation {
             TableFactor::Table { name, args: None, .. } => {
-                (None, path_of(name).and_then(|path| self.files.get_key_value(path)))
+                path_of(name).and_then(|path| self.references.paths.get_key_value(path))
             }
-            _ => (None, None),
+            _ => None,
         };
         let (plan, alias) = match (relation, function, file) {
             (TableFactor::Table { alias, args: Some(call), .. }, Some(function), _) => {
-                (self.function(&function, call.args, context)?, alias)
+                match self.references.csv.get(&call.args) {
+                    Some(table) if function == "read_csv" => (scan(&function, table.clone())?, alias),
+                    _ => (self.function(&function, call.args, context)?, alias),
+                }
             }
             (TableFactor::Table { alias, .. }, _, Some((path, table))) => (scan(path, table.clone())?, alias),
             (other, ..) => return Ok(RelationPlanning::Original(Box::new(other))),
@@ -100,20 +97,17 @@ fn input(query: Box<ast::Query>, context: Context) -> Result<LogicalPlan> {
 }
 
 impl Relations {
-    pub fn new(catalog: Arc<ModelCatalog>, files: Files) -> Relations {
-        Relations { catalog, models: Mutex::default(), files, train: None, cache: None }
+    pub fn new(store: Arc<ModelStore>, references: References) -> Relations {
+        Relations { store, references, train: None, cache: None }
     }
 
     fn model(&self, argument: &ast::Expr) -> Result<Arc<Model>> {
-        let (name, mut models) = (model_name(argument)?, self.models.lock());
-        if !models.contains_key(&name) {
-            models.insert(name.clone(), self.catalog.get(&name)?);
-        }
-        Ok(models[&name].clone())
+        let name = model_name(argument)?;
+        self.references.models.get(&name).cloned().ok_or_else(|| plan_datafusion_err!("there is no model {name}"))
     }
 
     fn function(&self, function: &str, args: Vec<FunctionArg>, context: Context) -> Result<LogicalPlan> {
-        let Arguments { mut positional, options } = Arguments::read(function, args, context)?;
+        let Arguments { mut positional, options } = Arguments::read(function, args, &mut *context)?;
         let relation = match positional.pop_if(|last| matches!(last, ast::Expr::Subquery(_))) {
             Some(ast::Expr::Subquery(query)) => Some(query),
             _ => None,
@@ -162,13 +156,13 @@ impl Relations {
             (Some(header), _) => {
                 let call = self.train_call(header, context)?;
                 let name = context.normalize_ident(header.model.clone().unwrap_or(header.algorithm.clone()));
-                ModelCatalog::check_name(&name)?;
+                ModelStore::check_name(&name)?;
                 let (pipeline, source) = training::plan(&input(query, context)?, call, &header.roles)?;
-                let catalog = self.catalog.clone();
+                let into = TrainInto { store: self.store.clone(), name, statement: header.statement.clone() };
                 let work = Work {
                     reads: columns_at(&source, pipeline.columns_read()),
                     shape: Shape::Fixed(train_schema()),
-                    task: Task::Train { pipeline: Arc::new(pipeline), into: TrainInto { catalog, name } },
+                    task: Task::Train { pipeline: Arc::new(pipeline), into },
                 };
                 Node::plan(work, source)
             }

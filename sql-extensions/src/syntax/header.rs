@@ -22,6 +22,7 @@ pub(crate) struct TrainHeader {
     pub options: Vec<FunctionArg>,
     pub model: Option<Ident>,
     pub roles: Roles,
+    pub statement: String,
 }
 
 #[derive(Clone, Debug)]
@@ -29,6 +30,15 @@ pub(crate) struct CacheHeader {
     pub table: ObjectName,
     /// Whether the rows come from a query, rather than from the table itself.
     pub has_query: bool,
+}
+
+impl Header {
+    pub(super) fn written_as(mut self, statement: String) -> Header {
+        if let Header::Train(train) = &mut self {
+            train.statement = statement;
+        }
+        self
+    }
 }
 
 pub(crate) fn name_of(ident: &Ident) -> Name {
@@ -103,6 +113,7 @@ fn train(parser: &mut Parser) -> Result<TrainHeader> {
         options: Vec::new(),
         model: None,
         roles: Roles::default(),
+        statement: String::new(),
     };
     if parser.consume_token(&Token::LParen) {
         header.options = parser.parse_optional_args()?;

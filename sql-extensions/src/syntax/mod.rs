@@ -3,7 +3,10 @@
 
 mod header;
 mod letter_case;
+mod limits;
+mod models;
 mod rewrite;
+mod script;
 mod tokens;
 
 use std::ops::ControlFlow;
@@ -14,25 +17,119 @@ use datafusion::sql::parser::{CopyToSource, DFParserBuilder, Statement as DataFu
 use datafusion::sql::sqlparser::ast::{ObjectName, VisitMut, VisitorMut};
 use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
 use datafusion::sql::sqlparser::keywords::Keyword;
-use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
 pub(crate) use header::{Header, TrainHeader, name_of};
 pub(crate) use letter_case::{respell_missing_columns, with_old_spelling};
+pub use limits::MOST_SCRIPT_BYTES;
 pub(crate) use rewrite::{PIPE_STEP, direct_relation, only_relation, relation_position};
+pub use script::Statement;
+
+use crate::files::supply_copy_format;
+use crate::model_store::ModelStatement;
+
+/// The words that people type, the commonest first. The parser knows a thousand more.
+pub const KEYWORDS: &[&str] = &[
+    "SELECT",
+    "FROM",
+    "WHERE",
+    "GROUP",
+    "ORDER",
+    "BY",
+    "LIMIT",
+    "TRAIN",
+    "INTO",
+    "TARGET",
+    "WEIGHT",
+    "FEATURES",
+    "EXCLUDE",
+    "CALL",
+    "EXTEND",
+    "MODEL",
+    "MODELS",
+    "TABLE",
+    "TABLES",
+    "VIEW",
+    "CREATE",
+    "REPLACE",
+    "DROP",
+    "DESCRIBE",
+    "SHOW",
+    "EXPLAIN",
+    "ANALYZE",
+    "COPY",
+    "EXPORT",
+    "IMPORT",
+    "CACHE",
+    "UNCACHE",
+    "INSERT",
+    "VALUES",
+    "UPDATE",
+    "DELETE",
+    "SET",
+    "RENAME",
+    "AGGREGATE",
+    "WITH",
+    "AS",
+    "JOIN",
+    "LEFT",
+    "RIGHT",
+    "INNER",
+    "OUTER",
+    "FULL",
+    "CROSS",
+    "ON",
+    "USING",
+    "HAVING",
+    "OFFSET",
+    "DISTINCT",
+    "UNION",
+    "INTERSECT",
+    "EXCEPT",
+    "ALL",
+    "AND",
+    "OR",
+    "NOT",
+    "IN",
+    "IS",
+    "NULL",
+    "TRUE",
+    "FALSE",
+    "LIKE",
+    "ILIKE",
+    "BETWEEN",
+    "EXISTS",
+    "IF",
+    "CASE",
+    "WHEN",
+    "THEN",
+    "ELSE",
+    "END",
+    "CAST",
+    "OVER",
+    "PARTITION",
+    "PARTITIONED",
+    "FILTER",
+    "ASC",
+    "DESC",
+    "INTERVAL",
+    "TO",
+    "STORED",
+    "OPTIONS",
+    "EXTERNAL",
+    "LOCATION",
+    "DEVICES",
+    "PREPARE",
+    "EXECUTE",
+];
 
 /// The table function that stands for the statement's [`Header`].
 pub(crate) const HEADER_FUNCTION: &str = "(statement)";
 
-/// One statement of a script, not yet parsed.
-#[derive(Clone, Debug)]
-pub struct Statement {
-    /// Without white space, comments or the closing semicolon.
-    tokens: Vec<TokenWithSpan>,
-}
-
 pub(crate) enum Parsed {
     Sql { statement: Box<DataFusionStatement>, header: Option<Header> },
+    Models(ModelStatement),
     ShowDevices,
     Uncache { table: ObjectName, if_exists: bool },
 }
@@ -59,22 +156,17 @@ fn select_all_from() -> [TokenWithSpan; 3] {
 }
 
 impl Statement {
-    pub(crate) fn split(script: &str, config: &ConfigOptions) -> Result<Vec<Statement>> {
-        let mut tokens =
-            (Tokenizer::new(&*dialect(config)?, script).tokenize_with_location()).map_err(ParserError::from)?;
-        tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
-        let statements = tokens.split(|token| token.token == Token::SemiColon);
-        let statement = |tokens: &[TokenWithSpan]| Statement { tokens: tokens.to_vec() };
-        Ok(statements.filter(|tokens| !tokens.is_empty()).map(statement).collect())
-    }
-
-    pub(crate) fn parse(self, config: &ConfigOptions) -> Result<Parsed> {
+    pub(crate) fn parse(&self, config: &ConfigOptions) -> Result<Parsed> {
+        self.depth.check()?;
         let (dialect, depth) = (dialect(config)?, config.sql_parser.recursion_limit.get());
         let parser_of = |tokens: &[TokenWithSpan]| {
             Parser::new(&*dialect).with_recursion_limit(depth).with_tokens_with_locations(tokens.to_vec())
         };
-        let mut tokens = self.tokens;
+        let mut tokens = self.tokens.clone();
         match &tokens[..] {
+            all if models::is_about_models(all) => {
+                return models::parse(parser_of(all), config.sql_parser.enable_ident_normalization).map(Parsed::Models);
+            }
             [show, devices] if is_word(&show.token, "SHOW") && is_word(&devices.token, "DEVICES") => {
                 return Ok(Parsed::ShowDevices);
             }
@@ -98,17 +190,19 @@ impl Statement {
             tokens.extend(call.map(TokenWithSpan::wrap));
             tokens.extend(query);
             tokens.extend([Token::RParen, Token::RParen].map(TokenWithSpan::wrap));
-            header = Some(found);
+            header = Some(found.written_as(self.text_without_secrets()));
         }
-        let mut parser = DFParserBuilder::new(tokens::supply_select(tokens::end_drop_lists(tokens)))
-            .with_dialect(&*dialect)
-            .with_recursion_limit(depth)
-            .build()?;
+        let mut parser =
+            DFParserBuilder::new(tokens::supply_select(tokens::end_drop_lists(tokens::copy_from_path(tokens))))
+                .with_dialect(&*dialect)
+                .with_recursion_limit(depth)
+                .build()?;
         let mut statement = Box::new(parser.parse_statement()?);
         if parser.parser.peek_token_ref().token != Token::EOF {
             parser.parser.expected::<()>("end of statement", parser.parser.peek_token())?;
         }
         visit(&mut statement, &mut rewrite::Rewriter)?;
+        supply_copy_format(&mut statement)?;
         Ok(Parsed::Sql { statement, header })
     }
 }

@@ -73,3 +73,14 @@ fn has_own_select(from: &[TokenWithSpan]) -> bool {
     }
     false
 }
+
+/// `COPY 'a.csv' TO` reads the file, which only a query can.
+pub(super) fn copy_from_path(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+    if let [copy, TokenWithSpan { token: Token::SingleQuotedString(_), .. }, ..] = &tokens[..]
+        && keyword(copy) == COPY
+    {
+        tokens.insert(2, TokenWithSpan::wrap(Token::RParen));
+        tokens.splice(1..1, [TokenWithSpan::wrap(Token::LParen)].into_iter().chain(select_all_from()));
+    }
+    tokens
+}

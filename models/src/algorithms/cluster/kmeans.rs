@@ -6,7 +6,7 @@ use warpframe_kernels::program::{Dense, DenseKind, Op};
 
 use super::seeding::{Centre, Seeder};
 use crate::features::{nodes, widened};
-use crate::linalg::add_scaled;
+use crate::linalg::{add_scaled, dot};
 use crate::model::Parameter;
 use crate::options::{CATEGORICAL_FEATURES, COLUMNS, EXCLUDE, Kind, OptionSpec, SEED};
 use crate::registry::{Algorithm, Fitted, Task, Training};
@@ -64,6 +64,8 @@ struct Solver<'a> {
     seeder: Seeder<'a>,
     reach: Vec<f64>,
     total_weight: f64,
+    /// The inertia around one centre.
+    scatter: f64,
     most_iterations: usize,
     least_shift: f64,
 }
@@ -97,6 +99,10 @@ impl Solver<'_> {
             let shift: f64 = moved.map(|(new, old)| (new - old).powi(2)).sum();
             run.converged = !refilled && (moves.changed == 0 || shift <= self.least_shift || run.unfilled > 0);
             run.iterations += 1;
+            let explained = |(centre, sums): (&Centre, &[f64])| sums[width] * dot(centre, centre);
+            let explained: f64 = run.centres.iter().zip(totals.chunks(width + 2)).map(explained).sum();
+            let inertia = (self.scatter - explained).max(0.0);
+            self.seeder.dataset.watch.iterated(run.iterations, self.most_iterations, Some(inertia / self.total_weight));
         }
         self.seeder.dataset.clear_workspaces();
         Ok(run)
@@ -165,6 +171,7 @@ fn fit(training: &mut Training) -> Result<Fitted> {
         seeder: Seeder::new(dataset, points.clone(), training.weight, negligible, seed),
         least_shift: options.number(&TOL).unwrap_or_default() * variance / reach.len() as f64,
         most_iterations: options.count(&MAX_ITER).unwrap_or_default(),
+        scatter: found.iter().map(|column| column.weight * column.variance()).sum(),
         reach,
         total_weight,
     };

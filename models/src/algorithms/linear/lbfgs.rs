@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use warpframe_kernels::watch::Watch;
+
 use crate::Result;
 use crate::linalg::{add_scaled, dot};
 
@@ -49,6 +51,7 @@ pub(super) fn minimize(
     start: Search,
     most_iterations: usize,
     tolerance: f64,
+    watch: &Watch,
 ) -> Result<Search> {
     let mut here = evaluate(start.position)?;
     let (mut updates, mut iterations) = (start.updates, 0);
@@ -72,6 +75,7 @@ pub(super) fn minimize(
         });
         updates.truncate(MEMORY);
         (here, iterations) = (next, iterations + 1);
+        watch.iterated(iterations, most_iterations, Some(here.value));
     };
     Ok(Search { position: here.position, updates, iterations, converged })
 }

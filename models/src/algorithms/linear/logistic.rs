@@ -174,6 +174,7 @@ impl Problem<'_> {
             features: dataset.features(self.inputs, self.weight)?,
             margins: coordinates.margins(&start.position),
         };
+        let watch = dataset.watch.clone();
         let objective = |position: Vec<f64>| {
             pass.margins = coordinates.margins(&position);
             let slope = dataset.run(&pass)?;
@@ -186,7 +187,7 @@ impl Problem<'_> {
             coordinates.solve(&mut gradient, false);
             Ok(Point { position, value, gradient })
         };
-        let search = minimize(objective, start, most, tolerance);
+        let search = minimize(objective, start, most, tolerance, &watch);
         dataset.clear_workspaces();
         search
     }

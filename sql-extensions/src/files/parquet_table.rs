@@ -20,7 +20,7 @@ use crate::external;
 use crate::operators::{Exec, ParquetScan};
 
 #[derive(Debug)]
-pub(super) struct ParquetTable {
+pub(crate) struct ParquetTable {
     file: Arc<ParquetFile>,
     schema: SchemaRef,
 }
