@@ -108,4 +108,4 @@ def numeric_csv(folder: Path) -> Path:
 
 
 def mixed_csv(folder: Path) -> Path:
-    return write_csv(folder / "mixed.csv", lambda: mixed_table(9_500_000, 1))
+    return write_csv(folder / "mixed.csv", lambda: mixed_table(2_400_000, 1))

@@ -1,6 +1,6 @@
 """The same jobs as an expert would write them with scikit-learn, or with PyTorch and FlashLib."""
 
-import importlib.metadata
+import importlib.util
 import statistics
 import time
 import warnings
@@ -86,11 +86,10 @@ def pandas_and_scikit_learn(path: Path) -> tuple[float, float]:
     return min(times), float(log_loss(labels, model.predict_proba(rows)))
 
 
-def duckdb_shell() -> Path:
+def duckdb_shell() -> Path | None:
     """The program itself, without the Python launcher that its package puts on the PATH."""
-    return next(
-        Path(file.locate()) for file in importlib.metadata.files("duckdb-cli") or [] if file.match("duckdb_cli/duckdb")
-    )
+    package = importlib.util.find_spec("duckdb_cli")
+    return Path(package.origin).with_name("duckdb") if package and package.origin else None
 
 
 class FlashLib:

@@ -168,8 +168,11 @@ class Benchmark:
             return peers.median_ms(lambda: subprocess.run(command, capture_output=True, check=True), 51)[0]
 
         ms, duckdb = process_ms(self.ours.binary), peers.duckdb_shell()
-        peer_ms, verdict = process_ms(duckdb), "under 50 ms, " + ("met" if ms < 50 else "**missed**")
-        print_row("SELECT 1, new process", f"{ms:.1f}", "DuckDB", f"{peer_ms:.1f}", f"{peer_ms / ms:.1f}x", verdict, "")
+        peer_ms = duckdb and process_ms(duckdb)
+        peer = ["DuckDB", f"{peer_ms:.1f}", f"{peer_ms / ms:.1f}x"] if peer_ms else [""] * 3
+        print_row(
+            "SELECT 1, new process", f"{ms:.1f}", *peer, "under 50 ms, " + ("met" if ms < 50 else "**missed**"), ""
+        )
 
 
 SUITES = ["gpu", "auto", "resident", "cpu", "memory", "files", "cold", "csv", "start"]

@@ -4,9 +4,6 @@ mod cli;
 
 use std::process::ExitCode;
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 fn main() -> ExitCode {
     let arguments = <cli::Arguments as clap::Parser>::parse();
     // A panic reaches the user as its statement's error. The decoders' ones name the damaged file.

@@ -4,6 +4,7 @@ mod commands;
 mod help;
 mod last_result;
 mod lexer;
+mod memory;
 mod messages;
 mod output;
 mod plot;

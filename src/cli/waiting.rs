@@ -10,7 +10,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{Instant, sleep_until};
 use warpframe::{Activity, Iteration, Progress};
 
-use super::Failure;
+use super::{Failure, memory};
 
 /// A quicker statement shows nothing.
 const FIRST_DRAWING: Duration = Duration::from_millis(400);
@@ -56,14 +56,15 @@ impl Waiting {
         loop {
             let (interrupts, next_drawing) = (&mut self.interrupts, self.next_drawing);
             tokio::select! {
-                            biased;
-                            Some(()) = async { interrupts.as_mut()?.recv().await } => {
-            Term::stderr().clear_line()?;
-            return Err("the statement was cancelled".into());
-            }
-                            Some(()) = async { sleep_until(next_drawing?).await.into() } => self.draw()?,
-                            outcome = &mut work => return Ok(outcome),
+                                        biased;
+                                        Some(()) = async { interrupts.as_mut()?.recv().await } => {
+                        Term::stderr().clear_line()?;
+            memory::give_back();
+                        return Err("the statement was cancelled".into());
                         }
+                                        Some(()) = async { sleep_until(next_drawing?).await.into() } => self.draw()?,
+                                        outcome = &mut work => return Ok(outcome),
+                                    }
         }
     }
 

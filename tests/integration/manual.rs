@@ -4,6 +4,7 @@ use std::fmt::Write;
 
 use warpframe_models::options::OptionSpec;
 use warpframe_models::registry::ALGORITHMS;
+use warpframe_sql::READ_CSV_OPTIONS;
 
 use crate::command::{stdout, warpframe};
 use crate::support::{Db, on_both_devices};
@@ -34,7 +35,29 @@ fn also(names: &[&str]) -> String {
     names[1..].iter().map(|name| format!(" (also `{name}`)")).collect()
 }
 
+fn option_table(options: &[OptionSpec]) -> String {
+    let row = |OptionSpec { names, kind, about }: &OptionSpec| {
+        format!(
+            "| `{}`{} | {kind} | {} | {about} |\n",
+            names[0],
+            also(names),
+            kind.default().to_string().replace("NULL", "")
+        )
+    };
+    format!(
+        "| option | takes | default | meaning |\n|---|---|---|---|\n{}",
+        options.iter().map(row).collect::<String>()
+    )
+}
+
 /// Set WARPFRAME_UPDATE_DOCS to write the page anew.
+fn assert_current(path: &str, page: &str) {
+    if std::env::var_os("WARPFRAME_UPDATE_DOCS").is_some() {
+        std::fs::write(path, page).unwrap();
+    }
+    assert_eq!(std::fs::read_to_string(path).unwrap(), page);
+}
+
 #[test]
 fn the_algorithm_reference_is_current() {
     let mut page = String::from(
@@ -44,14 +67,15 @@ fn the_algorithm_reference_is_current() {
     for algorithm in ALGORITHMS {
         let (name, task) = (algorithm.name(), algorithm.task.name());
         let _ = writeln!(page, "\n## {name}\n\nA {task}{}. {}\n", also(algorithm.names), algorithm.about);
-        page += "| option | takes | default | meaning |\n|---|---|---|---|\n";
-        for OptionSpec { names, kind, about } in algorithm.options {
-            let default = kind.default().to_string().replace("NULL", "");
-            let _ = writeln!(page, "| `{}`{} | {kind} | {default} | {about} |", names[0], also(names));
-        }
+        page += &option_table(algorithm.options);
     }
-    if std::env::var_os("WARPFRAME_UPDATE_DOCS").is_some() {
-        std::fs::write("docs/algorithms.md", &page).unwrap();
-    }
-    assert_eq!(std::fs::read_to_string("docs/algorithms.md").unwrap(), page);
+    assert_current("docs/algorithms.md", &page);
+}
+
+#[test]
+fn the_csv_reference_is_current() {
+    let page = std::fs::read_to_string("docs/files.md").unwrap();
+    let start = page.find("| option | takes |").unwrap();
+    let end = start + page[start..].find("\n\n").unwrap() + 1;
+    assert_current("docs/files.md", &[&page[..start], &option_table(READ_CSV_OPTIONS), &page[end..]].concat());
 }

@@ -41,9 +41,10 @@ fn long_chains_run_and_longer_ones_are_refused() {
         runtime.block_on(task).unwrap().map(|batches| batches.iter().map(|batch| batch.num_rows()).sum::<usize>())
     };
     let chain = |item: &str, link: &str, count: usize| vec![item; count].join(link);
-    for count in [60, 2500] {
+    for count in [60, 700] {
         assert_eq!(run(format!("SELECT {} AS n FROM range(3)", chain("value", " + ", count))).unwrap(), 3);
     }
+    assert_eq!(run(format!("FROM range(3) WHERE {}", chain("(value = 1)", " OR ", 3900))).unwrap(), 1);
     for count in [15, 150] {
         assert_eq!(run(chain("SELECT 1", " UNION ALL ", count)).unwrap(), count);
         assert_eq!(run(format!("FROM range(3) {}", chain("|> SET value = value + 1", " ", count))).unwrap(), 3);
@@ -51,7 +52,7 @@ fn long_chains_run_and_longer_ones_are_refused() {
     assert_eq!(run(format!("VALUES {}", chain("(-1)", ", ", 12_000))).unwrap(), 12_000);
     for (sql, cause) in [
         (format!("SELECT {}", chain("1", " + ", 200_000)), "chains 199999 operators, and the limit is"),
-        (format!("SELECT ({0}) OR {0}", chain("true", " OR ", 6000)), "operators, and the limit is"),
+        (format!("SELECT ({0}) OR {0}", chain("true", " OR ", 2500)), "operators, and the limit is"),
         (format!("SELECT {}", chain("CASE WHEN true THEN 1 END", " + ", 20_000)), "operators, and the limit is"),
         (chain("SELECT 1", " UNION ALL ", 5000), "chains 4999 joins"),
         (format!("FROM {}", chain("t", ", ", 5000)), "chains 4999 joins"),

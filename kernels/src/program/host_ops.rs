@@ -167,7 +167,8 @@ fn category(array: &ArrayRef, keys: &Keys) -> Int32Array {
 fn indicator<T: Real>(categories: &ArrayRef, which: Option<i32>) -> ArrayRef {
     let flag = |set: bool| T::of(f64::from(u8::from(set)));
     let values = categories.as_primitive::<Int32Type>().values().iter();
-    let mut flags: Vec<T> = values.map(|&value| flag(Some(value) == which)).collect();
+    let (wanted, [no, yes]) = (which.unwrap_or(-1), [false, true].map(flag));
+    let mut flags: Vec<T> = vectorized!(values.map(|&value| if value == wanted { yes } else { no }).collect());
     if let Some(nulls) = categories.nulls() {
         for row in (!nulls.inner()).set_indices() {
             flags[row] = flag(which.is_none());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::catalog::Session;
-use datafusion::common::{Result, ScalarValue, Statistics, internal_datafusion_err};
+use datafusion::common::{ColumnStatistics, Result, ScalarValue, Statistics, internal_datafusion_err, plan_err};
 use datafusion::datasource::file_format::FileFormat;
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::{FileGroup, FileScanConfigBuilder};
@@ -39,6 +39,20 @@ pub(super) async fn make_readable(file: &mut Listed, is_arrow: bool, scope: &Sco
     }
 }
 
+fn consistent(statistics: Statistics) -> Result<Statistics> {
+    let is_reversed = |column: &ColumnStatistics| {
+        column
+            .min_value
+            .get_value()
+            .zip(column.max_value.get_value())
+            .is_some_and(|(min, max)| !max.is_null() && min > max)
+    };
+    match statistics.column_statistics.iter().any(is_reversed) {
+        true => plan_err!("it is damaged: a column's least value is above its greatest"),
+        false => Ok(statistics),
+    }
+}
+
 /// Whether a JSON file is one array of objects, rather than an object on each line.
 async fn is_json_array(Listed { location, status, .. }: &Listed) -> Result<bool> {
     if status.size == 0 {
@@ -55,10 +69,7 @@ impl TypedFormat {
         if let (Format::Json, [first, others @ ..]) = (format, files) {
             let (name, compression) = (&first.location.name, compression_of(&first.location.name));
             if let Some(other) = others.iter().find(|other| compression_of(&other.location.name) != compression) {
-                return datafusion::common::plan_err!(
-                    "{name} and {} differ in compression; choose with a glob",
-                    other.location.name
-                );
+                return plan_err!("{name} and {} differ in compression; choose with a glob", other.location.name);
             }
             let is_array = is_json_array(first).await.map_err(|error| unreadable(name, error))?;
             options.insert("format.newline_delimited".into(), (!is_array).to_string());
@@ -116,7 +127,9 @@ impl TypedFormat {
             async move {
                 let inferred = unless_damaged(self.0.infer_stats(state, &location.store, own.clone(), &file.status));
                 let statistics = match options.collect_statistics {
-                    true => inferred.await.map_err(|error| unreadable(&file.location.name, error))?,
+                    true => {
+                        inferred.await.and_then(consistent).map_err(|error| unreadable(&file.location.name, error))?
+                    }
                     false => Statistics::new_unknown(&own),
                 };
                 let described = PartitionedFile::new_from_meta(file.status.clone()).with_partition_values(values);

@@ -8,7 +8,8 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use super::keyword;
 
 pub const MOST_SCRIPT_BYTES: usize = 64 << 20;
-const MOST_OPERATORS: usize = 10_000;
+/// DataFusion's planning takes time in the square of this.
+const MOST_OPERATORS: usize = 4_000;
 const MOST_RELATIONS: usize = 1_000;
 /// A thread's usual stack holds a tree of this depth.
 const SHALLOW: Depth = Depth { operators: 64, relations: 16 };

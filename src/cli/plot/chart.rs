@@ -7,7 +7,7 @@ use plotters::prelude::*;
 use warpframe::arrow::temporal_conversions::timestamp_s_to_datetime;
 
 use super::braille::CELL;
-use super::figure::{Axis, Figure, Kind, short_number};
+use super::figure::{Axis, Figure, Kind, rounded};
 use crate::cli::Failure;
 
 const DAY_SECONDS: f64 = 86_400.0;
@@ -32,11 +32,8 @@ impl Axis {
                     "%H:%M:%S"
                 })
                 .to_string();
-        } else if !(1e-4..1e8).contains(&length) && value.abs() < 20.0 * length {
-            return short_number(value);
         }
-        let text = format!("{:.*}", (2.0 - length.log10().floor()).clamp(0.0, 17.0) as usize, value + 0.0);
-        if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.').into() } else { text }
+        rounded(value, length)
     }
 
     fn widest_tick(&self) -> u32 {
@@ -73,6 +70,8 @@ fn paint<B: DrawingBackend>(
     let (Figure { x, y, series, .. }, (width, height)) = (figure, area.dim_in_pixel());
     let (mut builder, font) = (ChartBuilder::on(area), ("sans-serif", 17));
     let letter = if medium == Medium::Picture { LETTER_PIXELS } else { CELL.0 };
+    let label_widths = series.iter().filter_map(|series| series.label.as_deref()).map(console::measure_text_width);
+    let legend_width = 24 + LETTER_PIXELS * label_widths.max().unwrap_or(0) as u32;
     match medium {
         Medium::Terminal => builder
             .margin_right(letter * x.widest_tick() / 2 + 1)
@@ -80,7 +79,7 @@ fn paint<B: DrawingBackend>(
             .y_label_area_size(letter * (y.widest_tick() + 2)),
         Medium::Picture => {
             area.fill(&WHITE)?;
-            builder.caption(figure.title(), ("sans-serif", 24)).margin(16).margin_right(48);
+            builder.caption(figure.title(), ("sans-serif", 24)).margin(16).margin_right(legend_width + 24);
             builder.x_label_area_size(52).y_label_area_size(letter * y.widest_tick() + 40)
         }
     };
@@ -102,7 +101,7 @@ fn paint<B: DrawingBackend>(
     let radius = if points > 5000 { 2 } else { 3 };
     for (number, one) in series.iter().enumerate() {
         let colour = one.colour;
-        let drawn = match figure.kind {
+        match figure.kind {
             Kind::Scatter => {
                 // A point that would hide behind another only makes the file larger.
                 let (mut taken, cell) = (HashSet::new(), if medium == Medium::Picture { 2 } else { 1 });
@@ -114,7 +113,9 @@ fn paint<B: DrawingBackend>(
             }
             Kind::Line => {
                 let line = outline(&one.points, |value| x.pixel(value, width));
-                let style = colour.filled().stroke_width(if medium == Medium::Picture { 2 } else { 1 });
+                // plotters leaves holes in a thick line that doubles back on itself.
+                let is_thick = medium == Medium::Picture && one.points.len() < width as usize / 8;
+                let style = colour.filled().stroke_width(1 + u32::from(is_thick));
                 chart.draw_series(LineSeries::new(line, style).point_size(if one.points.len() == 1 {
                     radius
                 } else {
@@ -132,18 +133,11 @@ fn paint<B: DrawingBackend>(
                 }))?
             }
         };
-        if let Some(label) = &one.label {
-            drawn.label(label).legend(move |(left, middle)| Circle::new((left + 10, middle), 5, colour.filled()));
+        if let Some(label) = one.label.as_deref().filter(|_| medium == Medium::Picture) {
+            let (left, middle) = ((width - legend_width) as i32, 64 + 26 * number as i32);
+            area.draw(&Circle::new((left, middle), 5, colour.filled()))?;
+            area.draw(&Text::new(label, (left + 12, middle - 8), font))?;
         }
-    }
-    if medium == Medium::Picture && series[0].label.is_some() {
-        let mut legend = chart.configure_series_labels();
-        legend
-            .position(SeriesLabelPosition::UpperRight)
-            .label_font(font)
-            .background_style(WHITE.mix(0.85))
-            .border_style(BLACK.mix(0.2))
-            .draw()?;
     }
     Ok(())
 }

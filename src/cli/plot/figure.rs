@@ -89,11 +89,15 @@ fn numbers(array: &ArrayRef) -> Result<Vec<f64>, Failure> {
     Ok(cast(&plain, &DataType::Float64)?.as_primitive::<Float64Type>().iter().map(placed).collect())
 }
 
-pub fn short_number(value: f64) -> String {
-    match format!("{value:.2e}").parse::<f64>().unwrap_or(value) {
-        rounded if rounded == 0.0 || (1e-4..1e7).contains(&rounded.abs()) => rounded.to_string(),
-        rounded => format!("{rounded:e}"),
+/// The value, with enough digits to place it in a range of this length.
+pub fn rounded(value: f64, length: f64) -> String {
+    let magnitude = |value: f64| value.abs().log10().floor();
+    if !(1e-4..1e8).contains(&length) && value != 0.0 {
+        let text = format!("{value:.*e}", (2.0 + magnitude(value) - magnitude(length)).clamp(0.0, 16.0) as usize);
+        return format!("{:e}", text.parse().unwrap_or(value));
     }
+    let text = format!("{value:.*}", (2.0 - magnitude(length)).clamp(0.0, 16.0) as usize);
+    (text.parse().unwrap_or(value) + 0.0).to_string()
 }
 
 /// Each group's label and colour, and each row's group.
@@ -105,7 +109,8 @@ fn bands(values: &[f64]) -> Groups {
     let mut edges: Vec<f64> = (0..BANDS.len()).map(|band| sorted[band * sorted.len() / BANDS.len()]).collect();
     edges.dedup();
     let tops = edges[1..].iter().chain(sorted.last());
-    let labels = edges.iter().zip(tops).map(|(low, high)| format!("{} to {}", short_number(*low), short_number(*high)));
+    let shown = |value: &f64| rounded(*value, edges[edges.len() - 1] - edges[0]);
+    let labels = edges.iter().zip(tops).map(|(low, high)| format!("{} to {}", shown(low), shown(high)));
     let band = |value: &f64| if value.is_nan() { edges.len() } else { edges.partition_point(|edge| edge <= value) - 1 };
     (labels.zip(BANDS).chain([("NULL".into(), CATEGORIES[9])]).collect(), values.iter().map(band).collect())
 }
