@@ -8,6 +8,7 @@ The exit status is 1 if any answer disagrees. A missed speed target is reported,
 import argparse
 import dataclasses
 import functools
+import os
 import shutil
 import subprocess
 import sys
@@ -54,6 +55,8 @@ class Benchmark:
         splits = [Split(self.folder, rows, width, style) for rows, width in shapes]
         with ThreadPoolExecutor() as pool:
             list(pool.map(getattr, splits * 2, ["train"] * len(splits) + ["test"] * len(splits)))
+        # Storing a model would wait for these files to reach the disk.
+        os.sync()
         return splits
 
     def compare(

@@ -62,7 +62,7 @@ impl Waiting {
             memory::give_back();
                         return Err("the statement was cancelled".into());
                         }
-                                        Some(()) = async { sleep_until(next_drawing?).await.into() } => self.draw()?,
+                                        () = async { sleep_until(next_drawing.unwrap_or(self.started)).await }, if next_drawing.is_some() => self.draw()?,
                                         outcome = &mut work => return Ok(outcome),
                                     }
         }

@@ -28,7 +28,7 @@ const EXTENSION: &str = ".wfm";
 const DROPPED: &[u8] = b"dropped\n";
 /// What file systems allow.
 const MOST_FOLDER_BYTES: usize = 255;
-/// How many decoded models are kept, to spare the next statement the reading.
+/// For how many names the last model used is kept decoded, to spare the next statement the reading.
 const CACHED_MODELS: usize = 8;
 
 #[derive(Debug)]
@@ -187,11 +187,15 @@ impl ModelStore {
         if let Some((_, model)) = self.recent.lock().iter().find(|(status, _)| *status == version.status) {
             return Ok(model.clone());
         }
-        let model = Arc::new(version.read().await?.1);
-        let mut recent = self.recent.lock();
-        recent.push_front((version.status.clone(), model.clone()));
+        Ok(self.remember(version.status.clone(), version.read().await?.1))
+    }
+
+    fn remember(&self, status: ObjectMeta, model: Model) -> Arc<Model> {
+        let (model, mut recent) = (Arc::new(model), self.recent.lock());
+        recent.retain(|(other, _)| other.location.parts().rev().nth(1) != status.location.parts().rev().nth(1));
+        recent.push_front((status, model.clone()));
         recent.truncate(CACHED_MODELS);
-        Ok(model)
+        model
     }
 
     /// The newest version of `name`, or the version that `name@2` says.
@@ -199,8 +203,8 @@ impl ModelStore {
         self.load(&self.newest(reference).await?).await
     }
 
-    /// Stores a model file, and returns its version's number, counted from 1.
-    pub async fn add(&self, name: &str, file: Bytes) -> Result<u32> {
+    /// Stores a model as its `file`, and returns its version's number, counted from 1.
+    pub async fn add(&self, name: &str, file: Bytes, model: Model) -> Result<u32> {
         let last = self.numbers_taken(name).await?.pop().map_or(0, |version| version.number);
         for number in (last..u32::MAX).map(|taken| taken + 1) {
             let place = self.place(&format!("{}/{number}{EXTENSION}", folder_name(name)))?;
@@ -208,6 +212,9 @@ impl ModelStore {
             if written.map_err(|error| {
                 exec_datafusion_err!("cannot store model \"{name}\" as {}: {}", place.name, cause(&error))
             })? {
+                if let Ok(Some(status)) = place.status().await {
+                    self.remember(status, model);
+                }
                 return Ok(number);
             }
         }

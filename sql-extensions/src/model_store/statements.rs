@@ -38,11 +38,11 @@ fn counts(counts: impl IntoIterator<Item = Option<i64>>) -> ArrayRef {
     Arc::new(Int64Array::from_iter(counts))
 }
 
-fn one_version(name: &str, number: u32, model: &Model) -> Result<RecordBatch> {
+fn one_version(name: &str, number: u32, algorithm: &str) -> Result<RecordBatch> {
     Ok(RecordBatch::try_from_iter([
         ("model", texts([Some(name)])),
         ("version", counts([Some(number.into())])),
-        ("algorithm", texts([Some(model.algorithm())])),
+        ("algorithm", texts([Some(algorithm)])),
     ])?)
 }
 
@@ -83,14 +83,15 @@ impl ModelStore {
                 let (file, model) = version.read().await?;
                 let write = async { Location::parse(&path, &*self.stores)?.write(file, true).await };
                 write.await.map_err(|error| exec_datafusion_err!("cannot write '{path}': {}", cause(&error)))?;
-                one_version(&version.name, version.number, &model)
+                one_version(&version.name, version.number, model.algorithm())
             }
             ModelStatement::Import { name, path } => {
                 ModelStore::check_name(&name)?;
                 let read = self.read_foreign(&path).await;
                 let (model, file) =
                     read.map_err(|error| exec_datafusion_err!("cannot import '{path}': {}", cause(&error)))?;
-                one_version(&name, self.add(&name, file.into()).await?, &model)
+                let algorithm = model.algorithm().to_owned();
+                one_version(&name, self.add(&name, file.into(), model).await?, &algorithm)
             }
         }
     }

@@ -88,7 +88,7 @@ impl Operator for Train {
             };
             let (file, trained) = run.blocking(learn).await?;
             // A statement that was cancelled meanwhile never gets here.
-            let version = self.into.store.add(&self.into.name, file.into()).await?;
+            let version = self.into.store.add(&self.into.name, file.into(), trained.model).await?;
             let text = |text: &str| Arc::new(StringArray::from(vec![text])) as ArrayRef;
             let count = |count: usize| Arc::new(Int64Array::from(vec![count as i64])) as ArrayRef;
             let texts = |texts: Vec<String>| {
