@@ -65,7 +65,19 @@ impl Dataset {
         self.shards.iter().map(|shard| shard.batch.rows).sum()
     }
 
-    fn program(&self, nodes: &[NodeId]) -> Program {
+    pub(crate) fn runtime(&self) -> &Runtime {
+        &self.runtime
+    }
+
+    /// In the last fit the dataset gives its rows up, so that each batch is freed once it has been read.
+    pub(crate) fn take_batches(&mut self) -> Vec<Batch> {
+        match self.last_reads {
+            Some(_) => self.shards.drain(..).map(|shard| shard.batch).collect(),
+            None => self.shards.iter().map(|shard| shard.batch.clone()).collect(),
+        }
+    }
+
+    pub(crate) fn program(&self, nodes: &[NodeId]) -> Program {
         self.graph.extract(nodes, |id| self.resident.get(&id).copied())
     }
 
@@ -238,22 +250,26 @@ impl Dataset {
         Ok(Dataset::new(self.graph.clone(), &kept, batches, self.runtime.clone(), self.watch.clone()))
     }
 
-    /// The values of `nodes` in a few rows, given in ascending order, on the host.
-    pub fn fetch(&self, nodes: &[NodeId], mut rows: &[usize]) -> Result<Vec<ArrayRef>> {
+    /// A few rows, given in ascending order, with only what the program for `nodes` reads.
+    pub(crate) fn taken(&self, nodes: &[NodeId], mut rows: &[usize]) -> Result<(Program, Vec<Batch>)> {
         let program = self.program(nodes);
-        let read = program.columns_read();
-        let narrowed = program.narrowed(&read);
-        let (mut parts, mut first) = (Vec::new(), 0);
+        let (read, mut batches, mut first) = (program.columns_read(), Vec::new(), 0);
         for Shard { batch, .. } in &self.shards {
             let (here, later) = rows.split_at(rows.partition_point(|&row| row < first + batch.rows));
             if !here.is_empty() {
                 let indices = here.iter().map(|&row| (row - first) as u32).collect();
-                let taken = batch.project(&read).take(&self.runtime.device, indices)?;
-                parts.push(narrowed.run(&self.runtime, &taken)?.fetch(&self.runtime.device)?);
+                batches.push(batch.project(&read).take(&self.runtime.device, indices)?);
             }
             (rows, first) = (later, first + batch.rows);
         }
-        join(&program, &parts)
+        Ok((program.narrowed(&read), batches))
+    }
+
+    /// The values of `nodes` in a few rows, given in ascending order, on the host.
+    pub fn fetch(&self, nodes: &[NodeId], rows: &[usize]) -> Result<Vec<ArrayRef>> {
+        let (program, batches) = self.taken(nodes, rows)?;
+        let values = |batch| program.run(&self.runtime, batch)?.fetch(&self.runtime.device);
+        join(&program, &batches.iter().map(values).collect::<Result<Vec<_>>>()?)
     }
 
     /// The values of `nodes` in all rows, on the host.

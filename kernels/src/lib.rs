@@ -11,6 +11,7 @@ pub mod parquet;
 pub mod passes;
 pub mod program;
 mod simd;
+pub mod trees;
 pub mod watch;
 
 pub use error::{Error, Result};

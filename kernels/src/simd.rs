@@ -127,6 +127,17 @@ pub(crate) fn dot<T: Real>(left: &[T], right: &[T]) -> T {
     rest.fold(sum_lanes(lanes), |sum, (&a, &b)| Float::mul_add(a, b, sum))
 }
 
+/// Starts bringing a value into cache.
+#[inline(always)]
+pub(crate) fn prefetch<T>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has it, and it reads nothing.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(std::ptr::from_ref(value).cast())
+    };
+    let _ = value;
+}
+
 /// Adding this to a float of modest size leaves its nearest integer in the low bits.
 const ROUNDER: f64 = (3u64 << 51) as f64;
 

@@ -9,7 +9,7 @@ use warpframe_kernels::program::{CastMode, Comparison, Graph, NodeId, NodeMap, O
 
 use crate::columns::Kind;
 use crate::model::{Head, Model};
-use crate::names::{Name, numbered, suggestion};
+use crate::names::{Name, as_suffix, numbered, suggestion};
 use crate::options::{self, OptionSpec, Options};
 use crate::{Result, refuse};
 
@@ -23,7 +23,12 @@ const THRESHOLD: OptionSpec = OptionSpec {
     kind: options::Kind::Fraction,
     about: "Predict the positive class where its probability is at least this.",
 };
-pub const PREDICT_OPTIONS: &[OptionSpec] = &[OUTPUT, THRESHOLD];
+const SHAP: OptionSpec = OptionSpec {
+    names: &["shap"],
+    kind: options::Kind::Flag(false),
+    about: "Add shap_base and shap_<feature>, which sum to the margin of trees or of a linear model.",
+};
+pub const PREDICT_OPTIONS: &[OptionSpec] = &[OUTPUT, THRESHOLD, SHAP];
 
 #[derive(Clone, Debug)]
 pub enum Application {
@@ -171,7 +176,7 @@ impl<'a> Binding<'a> {
         }
         let has_target = usize::from(model.head.has_target());
         let outputs = self.bind(&model.program.outputs[..model.program.outputs.len() - has_target])?;
-        let (prediction, others): (NodeId, Vec<(String, NodeId)>) = match &model.head {
+        let (prediction, mut others): (NodeId, Vec<(String, NodeId)>) = match &model.head {
             Head::Classifier { labels, texts, positive } => {
                 let names = numbered(texts.iter().map(|text| format!("probability_{}", as_suffix(text))));
                 let mut others: Vec<_> = names.into_iter().zip(outputs.iter().copied()).collect();
@@ -184,8 +189,12 @@ impl<'a> Binding<'a> {
                 (self.graph.add(Op::Pick(labels.clone()), &[class], label_type), others)
             }
             Head::Clusterer => (outputs[0], vec![("distance".into(), outputs[1])]),
+            Head::Detector => (outputs[0], vec![("score".into(), outputs[1])]),
             _ => (outputs[0], Vec::new()),
         };
+        if options.flag(&SHAP) {
+            others.extend(model.shap_columns(&mut self.graph, outputs[0])?);
+        }
         let output = options.text(&OUTPUT);
         let prefix = output.as_ref().map_or(String::new(), |output| format!("{output}_"));
         let others = others.into_iter().map(|(name, node)| (format!("{prefix}{name}"), node));
@@ -202,11 +211,6 @@ fn at_least(graph: &mut Graph, probability: NodeId, threshold: f64, positive: i3
     graph.choose(reached, yes, no)
 }
 
-fn as_suffix(label: &str) -> String {
-    let plain = |c: char| if c.is_alphanumeric() { c } else { '_' };
-    label.to_lowercase().chars().map(plain).collect()
-}
-
 impl Model {
     pub fn apply(&self, how: &Application, fields: &Fields) -> Result<Applied> {
         let mut binding = Binding::new(self, fields);
@@ -216,7 +220,7 @@ impl Model {
             }
             (_, Head::Transformer { names, dropped }) => binding.transform(names, dropped),
             (Application::Predict(options), _) => binding.predict(options),
-            (Application::Call, Head::Clusterer) => {
+            (Application::Call, Head::Clusterer | Head::Detector) => {
                 let cluster = binding.bind(&self.program.outputs[..1])?[0];
                 binding.append(vec![("prediction".into(), cluster)], "rename it first")
             }

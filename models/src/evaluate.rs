@@ -34,6 +34,7 @@ impl Evaluation {
     pub fn new(model: Arc<Model>, fields: &Fields) -> Result<Evaluation> {
         let metrics: &[&str] = match &model.head {
             Head::Transformer { .. } => refuse!("the model is a transformer ({}), which has no score", model.algorithm),
+            Head::Detector => refuse!("{} has no target to be scored against; use PREDICT", model.algorithm),
             Head::Clusterer => &["inertia"],
             Head::Regressor { .. } => &["r2", "rmse", "mae"],
             Head::Classifier { .. } => &CLASSIFIER_METRICS,

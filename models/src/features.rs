@@ -7,6 +7,7 @@ use arrow::compute::{cast, kernels::length::length};
 use arrow::datatypes::{DataType, Int64Type};
 use warpframe_kernels::dataset::Dataset;
 use warpframe_kernels::program::{Graph, NodeId, Op, Scale};
+use warpframe_kernels::trees::BINS;
 
 use crate::categories::Categories;
 use crate::columns::{Kind, real_for, value_type};
@@ -112,23 +113,49 @@ fn list_width(dataset: &Dataset, source: &Source) -> Result<usize> {
     refuse!("column \"{}\" has only NULLs, so the length of its lists is unknown", source.name)
 }
 
+/// A categorical column as one feature of type `real`, and how many of its values have their own number.
+pub(crate) fn numbered_categories(
+    dataset: &mut Dataset,
+    source: &Source,
+    real: &DataType,
+    warnings: &mut Vec<String>,
+) -> Result<(Feature, usize)> {
+    // One bin is for the other values, and one for NULL.
+    let (categories, _) = commonest(dataset, source, BINS - 2, warnings)?;
+    let positions = categories.positions(&mut dataset.graph);
+    Ok((
+        Feature { name: source.name.as_str().into(), node: dataset.graph.cast(positions, real.clone()) },
+        categories.counts.len(),
+    ))
+}
+
+/// The `most` commonest values, and how many distinct ones there are.
+fn commonest(
+    dataset: &mut Dataset,
+    source: &Source,
+    most: usize,
+    warnings: &mut Vec<String>,
+) -> Result<(Categories, usize)> {
+    let mut categories = Categories::count(dataset, source.node)?;
+    let distinct = categories.counts.len();
+    categories.keep_commonest(most);
+    let covered = categories.counts.iter().sum::<u64>() + categories.nulls;
+    if 2 * covered < dataset.rows() as u64 {
+        warnings.push(format!(
+            "column \"{}\" has {distinct} distinct values, and most rows have none of the {most} commonest; consider leaving it out",
+            source.name
+        ));
+    }
+    Ok((categories, distinct))
+}
+
 fn one_hot(
     dataset: &mut Dataset,
     source: &Source,
     real: &DataType,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Feature>> {
-    let mut categories = Categories::count(dataset, source.node)?;
-    let distinct = categories.counts.len();
-    categories.keep_commonest(MOST_CATEGORIES);
-    let covered = categories.counts.iter().sum::<u64>() + categories.nulls;
-    if 2 * covered < dataset.rows() as u64 {
-        warnings.push(format!(
-            "column \"{}\" has {distinct} distinct values, and most rows have none of the \
-             {MOST_CATEGORIES} commonest; consider leaving it out",
-            source.name
-        ));
-    }
+    let (categories, distinct) = commonest(dataset, source, MOST_CATEGORIES, warnings)?;
     let mut levels: Vec<(String, Option<i32>)> = categories.texts()?.into_iter().zip((0..).map(Some)).collect();
     if distinct > MOST_CATEGORIES {
         levels.push(("(other)".into(), Some(MOST_CATEGORIES as i32)));

@@ -10,7 +10,8 @@ use crate::model::{Head, Model};
 use crate::{Error, Result, refuse};
 
 const MAGIC: &[u8; 8] = b"WARPFRM\0";
-const FORMAT_VERSION: u32 = 1;
+/// Version 2 added trees, and changed nothing of version 1.
+const FORMAT_VERSION: u32 = 2;
 
 /// What a list of models shows. It comes first, so that the rest need not be read.
 #[derive(Debug, Serialize, Deserialize)]
@@ -19,7 +20,7 @@ pub struct Summary {
     pub rows: Option<usize>,
 }
 
-pub fn is_model_file(bytes: &[u8]) -> bool {
+pub(crate) fn is_model_file(bytes: &[u8]) -> bool {
     bytes.starts_with(MAGIC)
 }
 
@@ -97,7 +98,7 @@ impl Model {
         let types: Vec<_> = outputs.iter().map(|&id| graph.data_type(id)).collect();
         match (&self.head, &types[..]) {
             (Head::Transformer { names, .. }, _) => names.len() == outputs.len(),
-            (Head::Clusterer, [Int32, Float64]) | (Head::Regressor { .. }, [Float64, Float64]) => true,
+            (Head::Clusterer | Head::Detector, [Int32, Float64]) | (Head::Regressor { .. }, [Float64, Float64]) => true,
             (Head::Classifier { labels, texts, positive }, [probabilities @ .., Int32, Int32]) => {
                 let classes = probabilities.len();
                 probabilities.iter().all(|&data_type| *data_type == Float64)

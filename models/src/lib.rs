@@ -6,6 +6,7 @@ mod apply;
 mod categories;
 mod columns;
 mod evaluate;
+mod exchange;
 mod features;
 pub mod file;
 mod linalg;
@@ -15,11 +16,13 @@ pub mod names;
 pub mod options;
 pub mod pipeline;
 pub mod registry;
+mod shap;
 mod statistics;
 mod target;
 
 pub use apply::{Application, Applied, OutputColumn, PREDICT_OPTIONS};
 pub use evaluate::Evaluation;
+pub use exchange::ImportedColumns;
 pub use model::{Model, Parameter};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -35,6 +35,7 @@ pub(crate) enum Head {
         dropped: Vec<String>,
     },
     Clusterer,
+    Detector,
     Regressor {
         target: String,
     },

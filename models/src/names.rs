@@ -73,3 +73,9 @@ pub(crate) fn numbered(names: impl IntoIterator<Item = String>) -> Vec<String> {
     };
     names.into_iter().map(distinct).collect()
 }
+
+/// A label as the end of a column's name.
+pub(crate) fn as_suffix(label: &str) -> String {
+    let plain = |c: char| if c.is_alphanumeric() { c } else { '_' };
+    label.to_lowercase().chars().map(plain).collect()
+}

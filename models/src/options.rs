@@ -16,6 +16,20 @@ pub enum Value {
     List(Vec<Value>),
 }
 
+impl Value {
+    /// One entry of `{label: weight}`, whose weight is positive.
+    pub(crate) fn as_labelled_number(&self) -> Option<(&str, f64)> {
+        let Value::List(pair) = self else { return None };
+        match pair[..] {
+            [Value::Text(ref label), Value::Integer(weight @ 1..)] => Some((label, weight as f64)),
+            [Value::Text(ref label), Value::Float(weight)] if weight > 0.0 && weight.is_finite() => {
+                Some((label, weight))
+            }
+            _ => None,
+        }
+    }
+}
+
 impl fmt::Display for Value {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -42,7 +56,21 @@ pub enum Kind {
         least: i64,
         default: Option<i64>,
     },
+    Between {
+        least: i64,
+        most: i64,
+        default: Option<i64>,
+    },
     Positive(f64),
+    /// Positive, with no default.
+    Size,
+    /// Above 0 and up to 1, which is the default.
+    Share,
+    /// Strictly between 0 and 1.
+    Inside(Option<f64>),
+    /// A count, a share, or a rule such as the default's.
+    Portion(Option<&'static str>),
+    ClassWeights,
     NotNegative(f64),
     Fraction,
     /// The first is the default.
@@ -59,7 +87,10 @@ impl Kind {
     pub fn default(self) -> Value {
         match self {
             Kind::Flag(default) => Value::Boolean(default),
-            Kind::Count { default, .. } => default.map_or(Value::Null, Value::Integer),
+            Kind::Share => Value::Float(1.0),
+            Kind::Inside(Some(default)) => Value::Float(default),
+            Kind::Portion(Some(rule)) => Value::Text(rule.into()),
+            Kind::Count { default, .. } | Kind::Between { default, .. } => default.map_or(Value::Null, Value::Integer),
             Kind::Positive(default) | Kind::NotNegative(default) => Value::Float(default),
             Kind::Choice(choices) => Value::Text(choices[0].into()),
             _ => Value::Null,
@@ -76,9 +107,25 @@ impl Kind {
         let is_text = |value: &Value| matches!(value, Value::Text(_));
         match (self, value) {
             (_, Value::Null) if self.default() == Value::Null => Some(Value::Null),
-            (Kind::Count { default: None, .. }, Value::Text(auto)) if auto == "auto" => Some(Value::Null),
+            (Kind::Portion(_), Value::Null) => Some(Value::Null),
+            (Kind::Count { default: None, .. } | Kind::Inside(None) | Kind::Portion(None), Value::Text(auto))
+                if auto == "auto" =>
+            {
+                Some(Value::Null)
+            }
             (Kind::Count { least, .. }, &Value::Integer(count)) => (count >= least).then(|| value.clone()),
-            (Kind::Positive(_), _) => number.filter(|&x| x > 0.0).map(Value::Float),
+            (Kind::Between { least, most, .. }, Value::Integer(count)) => {
+                (least..=most).contains(count).then(|| value.clone())
+            }
+            (Kind::Portion(_), Value::Integer(1..)) => Some(value.clone()),
+            (Kind::Portion(_), Value::Text(rule)) => ["sqrt", "log2"].contains(&rule.as_str()).then(|| value.clone()),
+            (Kind::Share | Kind::Portion(_), _) => number.filter(|&x| x > 0.0 && x <= 1.0).map(Value::Float),
+            (Kind::Inside(_), _) => number.filter(|&x| x > 0.0 && x < 1.0).map(Value::Float),
+            (Kind::ClassWeights, Value::Text(rule)) if rule == "balanced" => Some(value.clone()),
+            (Kind::ClassWeights, Value::List(pairs)) => {
+                pairs.iter().all(|pair| pair.as_labelled_number().is_some()).then(|| value.clone())
+            }
+            (Kind::Positive(_) | Kind::Size, _) => number.filter(|&x| x > 0.0).map(Value::Float),
             (Kind::NotNegative(_), _) => number.filter(|&x| x >= 0.0).map(Value::Float),
             (Kind::Fraction, _) => number.filter(|x| (0.0..=1.0).contains(x)).map(Value::Float),
             (Kind::Choice(choices), Value::Text(_) | Value::Null) => {
@@ -103,7 +150,12 @@ impl fmt::Display for Kind {
         match self {
             Kind::Flag(_) | Kind::Switch => f.write_str("true or false"),
             Kind::Count { least, .. } => write!(f, "a whole number of {least} or more"),
-            Kind::Positive(_) => f.write_str("a number above 0"),
+            Kind::Between { least, most, .. } => write!(f, "a whole number from {least} to {most}"),
+            Kind::Share => f.write_str("a number above 0 and up to 1"),
+            Kind::Inside(_) => f.write_str("a number between 0 and 1"),
+            Kind::Portion(_) => f.write_str("a count, a share up to 1.0, 'sqrt' or 'log2'"),
+            Kind::ClassWeights => f.write_str("'balanced', or labels with positive weights as in {'yes': 5}"),
+            Kind::Positive(_) | Kind::Size => f.write_str("a number above 0"),
             Kind::NotNegative(_) => f.write_str("a number of 0 or more"),
             Kind::Fraction => f.write_str("a number from 0 to 1"),
             Kind::Choice(choices) => write!(f, "one of '{}'", choices.join("', '")),
@@ -167,8 +219,7 @@ impl Options {
         let name = option.names[0];
         match self.given.iter().find(|given| given.0 == name) {
             Some((_, value)) => value.clone(),
-            None if self.specs.iter().any(|spec| spec.names[0] == name) => option.kind.default(),
-            None => Value::Null,
+            None => self.specs.iter().find(|spec| spec.names[0] == name).map_or(Value::Null, |own| own.kind.default()),
         }
     }
 
@@ -226,7 +277,7 @@ pub(crate) const EXCLUDE: OptionSpec =
 pub(crate) const CATEGORICAL_FEATURES: OptionSpec = OptionSpec {
     names: &["categorical_features"],
     kind: Kind::Columns,
-    about: "One-hot encode these columns, as strings are.",
+    about: "Treat these columns as categories, as strings are.",
 };
 pub(crate) const POS_LABEL: OptionSpec = OptionSpec {
     names: &["pos_label"],

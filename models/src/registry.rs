@@ -6,7 +6,7 @@ use std::fmt;
 use warpframe_kernels::dataset::Dataset;
 use warpframe_kernels::program::NodeId;
 
-use crate::algorithms::{cluster, linear, pca, standardize};
+use crate::algorithms::{cluster, linear, pca, standardize, trees};
 use crate::features::Feature;
 use crate::model::Parameter;
 use crate::names::{Name, suggestion};
@@ -14,8 +14,20 @@ use crate::options::{CATEGORICAL_FEATURES, OptionSpec, Options, Value};
 use crate::target::Target;
 use crate::{Result, refuse};
 
-pub static ALGORITHMS: &[&Algorithm] =
-    &[&standardize::STANDARDIZE, &pca::PCA, &cluster::KMEANS, &linear::LINEAR_REGRESSION, &linear::LOGISTIC_REGRESSION];
+pub static ALGORITHMS: &[&Algorithm] = &[
+    &standardize::STANDARDIZE,
+    &pca::PCA,
+    &cluster::KMEANS,
+    &linear::LINEAR_REGRESSION,
+    &linear::LOGISTIC_REGRESSION,
+    &trees::GRADIENT_BOOSTING_CLASSIFIER,
+    &trees::GRADIENT_BOOSTING_REGRESSOR,
+    &trees::RANDOM_FOREST_CLASSIFIER,
+    &trees::RANDOM_FOREST_REGRESSOR,
+    &trees::DECISION_TREE_CLASSIFIER,
+    &trees::DECISION_TREE_REGRESSOR,
+    &trees::ISOLATION_FOREST,
+];
 
 /// Names a projection's new columns, given its options and, if it is known yet, its input's width.
 pub(crate) type OutputNames = fn(&Options, Option<usize>) -> Result<Vec<String>>;
@@ -29,6 +41,8 @@ pub enum Task {
     Projection(OutputNames),
     /// The Int32 cluster, and the Float64 distance from it.
     Clusterer,
+    /// The Int32 label, -1 for an outlier and 1 for the others, and the Float64 score.
+    Detector,
     /// The Float64 prediction.
     Regressor,
     /// Each class's Float64 probability, then the Int32 number of the likeliest.
@@ -48,10 +62,19 @@ impl Task {
         match self {
             Task::Columnwise | Task::Projection(_) => "transformer",
             Task::Clusterer => "clusterer",
+            Task::Detector => "detector",
             Task::Regressor => "regressor",
             Task::Classifier => "classifier",
         }
     }
+}
+
+/// What a categorical column becomes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Categories {
+    OneHot,
+    /// One feature: the value's position among the column's commonest, or their count for another.
+    Numbered,
 }
 
 #[derive(Debug)]
@@ -61,6 +84,7 @@ pub struct Algorithm {
     pub about: &'static str,
     pub task: Task,
     pub options: &'static [OptionSpec],
+    pub(crate) categories: Categories,
     /// Roughly how many times a fit goes through the rows, for choosing a device.
     pub(crate) effort: f64,
     pub(crate) fit: fn(&mut Training) -> Result<Fitted>,
@@ -111,6 +135,8 @@ pub(crate) struct Training<'a> {
     pub dataset: &'a mut Dataset,
     pub options: &'a Options,
     pub features: &'a [Feature],
+    /// For each feature that is a numbered category, how many values have a number of their own.
+    pub categories: &'a [Option<usize>],
     pub target: Option<&'a Target>,
     pub weight: Option<NodeId>,
     pub warnings: &'a mut Vec<String>,

@@ -14,7 +14,7 @@ use crate::options::Value;
 use crate::statistics::moments;
 use crate::{Result, refuse};
 
-const MOST_CLASSES: usize = 1000;
+pub(crate) const MOST_CLASSES: usize = 1000;
 
 pub(crate) enum Target {
     Number(Feature),

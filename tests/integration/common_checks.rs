@@ -34,9 +34,13 @@ pub fn train(algorithm: &Algorithm, weighted: bool, source: &str) -> String {
         "kmeans" => "init => 'first'",
         "pca" => "n_components => 2",
         "logistic_regression" => "tol => 1e-6",
-        _ => "",
+"gradient_boosting_classifier" | "gradient_boosting_regressor" => "n_estimators => 3, max_depth => 3",
+"random_forest_classifier" | "random_forest_regressor" => "n_estimators => 2, max_depth => 4",
+"decision_tree_classifier" | "decision_tree_regressor" => "max_depth => 5",
+"isolation_forest" => "n_estimators => 5",
+_ => "",
     };
-    let roles = match (algorithm.task.is_supervised(), weighted) {
+    let roles = match (algorithm.task.is_supervised(), weighted && algorithm.name() != "isolation_forest") {
         (true, true) => "TARGET y WEIGHT w",
         (true, false) => "TARGET y EXCLUDE (w)",
         (false, true) => "WEIGHT w EXCLUDE (y)",
@@ -50,10 +54,16 @@ pub fn apply(algorithm: &Algorithm, source: &str) -> String {
         Task::Columnwise => ("x0, x1, x2", "TRANSFORM"),
         Task::Projection(_) => ("pc1, pc2", "TRANSFORM"),
         Task::Clusterer => ("prediction, distance", "PREDICT"),
-        Task::Regressor => ("prediction", "PREDICT"),
+        Task::Detector => ("prediction, score", "PREDICT"),
+Task::Regressor => ("prediction", "PREDICT"),
         Task::Classifier => ("probability_0, probability_1", "PREDICT"),
     };
     format!("SELECT {columns} FROM {function}(m, {source})")
+}
+
+/// Trees learn a side for missing values, and cut features where the rows lie, whatever they weigh.
+fn has_trees(algorithm: &Algorithm) -> bool {
+["boosting", "forest", "tree"].iter().any(|word| algorithm.name().contains(word))
 }
 
 fn results(db: &Db, algorithm: &Algorithm, weighted: bool, source: &str) -> Vec<f64> {
@@ -98,8 +108,8 @@ fn columns_bind_by_name_and_convert(db: &Db) {
 }
 
 fn a_weight_counts_as_repeated_rows(db: &Db) {
-    each(db, |algorithm| {
-        // The first rows are k-means' starting points, so they must be the same in both.
+    each(db, |algorithm| { if has_trees(algorithm) { return; }
+// The first rows are k-means' starting points, so they must be the same in both.
         db.run(
             "CREATE OR REPLACE TABLE repeated AS SELECT t.* FROM (VALUES (1), (2), (3)) AS n(copy)
              JOIN (SELECT *, row_number() OVER () AS position FROM t) AS t ON copy <= w ORDER BY copy, position /* cpu */",
@@ -109,7 +119,7 @@ fn a_weight_counts_as_repeated_rows(db: &Db) {
     });
 }
 
-fn missing_values_take_the_training_mean(db: &Db) {
+fn null_and_nan_are_missing_alike(db: &Db) {
     each(db, |algorithm| {
         let with =
             |missing: &str| format!("(SELECT * REPLACE (CASE WHEN w = 0 THEN {missing} ELSE x3 END AS x3) FROM t)");
@@ -118,7 +128,7 @@ fn missing_values_take_the_training_mean(db: &Db) {
             db.run(&train(algorithm, false, &with(missing)));
             db.numbers(&apply(algorithm, &with(missing)))
         };
-        let expected = outcome(&format!("({mean})::FLOAT"));
+        let expected = outcome(&if has_trees(algorithm) { "NULL".into() } else { format!("({mean})::FLOAT") });
         assert_close(&outcome("NULL"), &expected, 1e-4, algorithm.name());
         assert_close(&outcome("'NaN'::FLOAT"), &expected, 1e-4, algorithm.name());
     });
@@ -172,7 +182,7 @@ on_both_devices!(
     many_shards_agree_with_one,
     columns_bind_by_name_and_convert,
     a_weight_counts_as_repeated_rows,
-    missing_values_take_the_training_mean,
+    null_and_nan_are_missing_alike,
     infinity_names_its_column,
     empty_input_cannot_train_but_can_be_scored,
     a_cached_table_is_unchanged_by_fitting,

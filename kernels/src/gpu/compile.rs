@@ -15,7 +15,9 @@ use super::driver::{Handle, cuda};
 use crate::{Error, Result};
 
 /// What a `.cu` file may `#include`, besides "generated.cuh".
-const HEADERS: [(&str, &str); 4] = [
+const HEADERS: [(&str, &str); 6] = [
+    ("test.cuh", include_str!("../program/forest/test.cuh")),
+    ("rows.cuh", include_str!("../trees/gpu/rows.cuh")),
     ("common.cuh", include_str!("common.cuh")),
     ("cell.cuh", include_str!("../program/cell.cuh")),
     ("loader.cuh", include_str!("../program/loader.cuh")),

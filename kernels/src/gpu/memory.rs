@@ -163,13 +163,18 @@ impl Gpu {
 
     /// Uploads a kernel's parameters. Bulk data goes through the ring instead.
     pub(crate) fn put<T: Pod>(&self, values: &[T]) -> Result<Buffer> {
+        let buffer = self.allocate(size_of_val(values))?;
+        self.write(&buffer, values).map(|()| buffer)
+    }
+
+    /// As [`Gpu::put`], into the start of a buffer.
+    pub(crate) fn write<T: Pod>(&self, buffer: &Buffer, values: &[T]) -> Result<()> {
         let bytes = size_of_val(values);
-        let buffer = self.allocate(bytes)?;
+        assert!(bytes <= buffer.bytes);
         self.traffic.to_device.fetch_add(bytes, Relaxed);
         let (from, stream) = (values.as_ptr().cast(), self.stream.bind()?);
         // SAFETY: the driver has staged pageable memory by the time the call returns.
-        unsafe { cuda!(cuMemcpyHtoDAsync_v2(buffer.address, from, bytes, stream))? };
-        Ok(buffer)
+        unsafe { cuda!(cuMemcpyHtoDAsync_v2(buffer.address, from, bytes, stream)) }
     }
 
     /// Waits for a small result and downloads all of it.

@@ -19,22 +19,12 @@ fn is_list(data_type: &DataType) -> bool {
 }
 
 impl Graph {
-    /// The types of a node that has several outputs.
-    fn output_types(&self, id: NodeId) -> Option<Vec<DataType>> {
-        match &self[id].op {
-            Op::Dense(dense) => Some(dense.output_types(self.data_type(id))),
-            _ => None,
-        }
-    }
-
     fn is_sound(&self, node: &Node, inputs: usize) -> bool {
         let (returns, types): (_, Vec<&DataType>) =
             (&node.data_type, node.args.iter().map(|&arg| self.data_type(arg)).collect());
         let all_alike = types.iter().all(|&given| given == returns);
         match (&node.op, &types[..]) {
-            (Op::Output(index), [_]) => {
-                self.output_types(node.args[0]).is_some_and(|all| all.get(*index) == Some(returns))
-            }
+            (Op::Output(index), [_]) => self[node.args[0]].op.output_types(types[0]).get(*index) == Some(returns),
             _ if node.args.iter().any(|&arg| self[arg].op.has_several_outputs()) => false,
             (Op::Input(column), []) => *column < inputs,
             (Op::Literal(value), []) => value.0.len() == 1 && value.0.data_type() == returns,
@@ -56,7 +46,10 @@ impl Graph {
                 let fits = |row: &Vec<f64>| row.len() == types.len();
                 all_alike && is_real(returns) && !dense.rows.is_empty() && dense.rows.iter().all(fits)
             }
-            // Only PREDICT adds `Pick`, whose positions no kernel checks.
+            (Op::Forest(forest), _) => {
+                all_alike && is_real(returns) && forest.features == types.len() && forest.check().is_ok()
+            }
+            // Only PREDICT adds `Shap`, and `Pick`, whose positions no kernel checks.
             _ => false,
         }
     }
@@ -64,17 +57,18 @@ impl Graph {
     /// How many keys a node looks its values up among, if it does.
     pub fn categories_of(&self, id: NodeId) -> Option<usize> {
         let Op::Category(keys) = &self[id].op else { return None };
-        Some(match &**keys {
-            Keys::Integers(keys) => keys.len(),
-            Keys::Texts(keys) => keys.len(),
-        })
+        Some(keys.count())
     }
 
     /// How many classes an Int32 node can name, if it is the likeliest class of a classifier.
     pub fn classes_named_by(&self, id: NodeId) -> Option<usize> {
         let Op::Output(index) = self[id].op else { return None };
         match &self[self[id].args[0]].op {
-            Op::Dense(dense) if dense.kind == DenseKind::Softmax && index == dense.rows.len() => Some(index),
+            Op::Dense(dense)
+                if matches!(dense.kind, DenseKind::Softmax | DenseKind::Greatest) && index == dense.rows.len() =>
+            {
+                Some(index)
+            }
             _ => None,
         }
     }

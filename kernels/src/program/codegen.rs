@@ -134,7 +134,9 @@ pub(super) fn expression(graph: &Graph, id: NodeId, args: &[String], words: &mut
             format!("indicator<{t}>({a}, {which})")
         }
         Op::Pick(table) => format!("pick<{t}>({a}, {})", words.table("u64", table.words())),
-        Op::Input(_) | Op::Element { .. } | Op::List | Op::Dense(_) | Op::Output(_) => return None,
+        Op::Input(_) | Op::Element { .. } | Op::List | Op::Dense(_) | Op::Forest(_) | Op::Shap(_) | Op::Output(_) => {
+            return None;
+        }
     })
 }
 

@@ -45,7 +45,7 @@ impl Value {
     fn operand(&self) -> &Operand {
         match self {
             Value::One(operand) => operand,
-            Value::Many(_) => unreachable!("only `Op::Output` reads a dense node"),
+            Value::Many(_) => unreachable!("only `Op::Output` reads a node with several outputs"),
         }
     }
 }
@@ -151,14 +151,13 @@ impl<'a> Evaluator<'a> {
 
     fn apply(&self, id: NodeId, args: &[Value], input: Input<'_>, rows: usize) -> Result<Value> {
         let node = &self.program.graph[id];
+        let columns = || args.iter().map(|arg| host_ops::expand(arg.operand(), rows)).collect::<Result<Vec<_>>>();
         Ok(match (&node.op, args) {
             (Op::Input(column), _) => Value::column(input(*column)?),
             (Op::Output(index), [Value::Many(all)]) => Value::column(all[*index].clone()),
-            (Op::Dense(dense), _) => {
-                let expand = |arg: &Value| host_ops::expand(arg.operand(), rows);
-                let inputs: Vec<ArrayRef> = args.iter().map(expand).collect::<Result<_>>()?;
-                Value::Many(dense.on_cpu(&inputs).into())
-            }
+            (Op::Dense(dense), _) => Value::Many(dense.on_cpu(&columns()?).into()),
+            (Op::Forest(forest), _) => Value::Many(forest.on_cpu(&columns()?).into()),
+            (Op::Shap(explanation), _) => Value::Many(explanation.on_cpu(&columns()?).into()),
             _ => {
                 let operands: Vec<Operand> = args.iter().map(|a| a.operand().clone()).collect();
                 let scalar = operands.iter().all(|operand| operand.scalar);

@@ -3,7 +3,7 @@
 // All lanes read the same weights, which is one cached broadcast.
 #include "loader.cuh"
 
-enum Kind { Linear, Softmax, Distances, Nearest };
+enum Kind { Linear, Softmax, Greatest, Distances, Nearest };
 constexpr int THREADS = 128;
 constexpr bool SQUARES = KIND == Distances || KIND == Nearest;
 
@@ -72,8 +72,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (KIND == Nearest) {
         quad_of<i32>(columns, 0, row) = position;
         quad_of<Real>(columns, 1, row) = best;
-    } else if (KIND == Softmax) {
+    } else if (KIND == Softmax || KIND == Greatest) {
         quad_of<i32>(columns, outputs, row) = position;
-        normalize(columns, outputs, row, best);
+        if (KIND == Softmax) normalize(columns, outputs, row, best);
     }
 }

@@ -29,6 +29,8 @@ pub enum DenseKind {
     Linear,
     /// The softmax of `Linear`, then the Int32 position of the greatest.
     Softmax,
+    /// `Linear`, then the Int32 position of the greatest. The first wins a tie.
+    Greatest,
     /// For each matrix row, its squared distance from the features.
     Distances,
     /// The Int32 position of the least of `Distances`, then that distance. The first wins a tie.
@@ -53,7 +55,7 @@ impl Dense {
         let each = vec![real.clone(); self.rows.len()];
         match self.kind {
             DenseKind::Linear | DenseKind::Distances => each,
-            DenseKind::Softmax => [each, vec![DataType::Int32]].concat(),
+            DenseKind::Softmax | DenseKind::Greatest => [each, vec![DataType::Int32]].concat(),
             DenseKind::Nearest => vec![DataType::Int32, real.clone()],
         }
     }
@@ -79,10 +81,11 @@ impl Dense {
             let (mut columns, positions) = match self.kind {
                 DenseKind::Linear => (self.sums::<T, false>(&inputs), None),
                 DenseKind::Distances => (self.sums::<T, true>(&inputs), None),
-                DenseKind::Softmax => {
-                    let mut margins = self.sums::<T, false>(&inputs);
-                    let greatest = vectorized!(softmax(&mut margins));
-                    (margins, Some(greatest))
+                DenseKind::Softmax | DenseKind::Greatest => {
+                    let mut sums = self.sums::<T, false>(&inputs);
+                    let positions =
+                        vectorized!(if self.kind == DenseKind::Softmax { softmax(&mut sums) } else { greatest(&sums).0 });
+                    (sums, Some(positions))
                 }
                 DenseKind::Nearest => {
                     let (positions, distances) = nearest(self, &inputs);
@@ -208,9 +211,9 @@ pub(crate) fn nearest<T: Real>(centres: &Dense, inputs: &[&[T]]) -> (Vec<i32>, V
     (positions, least)
 }
 
-/// Turns margins into probabilities, and returns the position of each row's greatest.
+/// The position of each row's greatest margin, and that margin.
 #[inline(always)]
-fn softmax<T: Real>(margins: &mut [Vec<T>]) -> Vec<i32> {
+fn greatest<T: Real>(margins: &[Vec<T>]) -> (Vec<i32>, Vec<T>) {
     let mut greatest = margins[0].clone();
     let mut positions = vec![0; greatest.len()];
     for (class, column) in margins.iter().enumerate() {
@@ -219,6 +222,13 @@ fn softmax<T: Real>(margins: &mut [Vec<T>]) -> Vec<i32> {
             *best = if margin > *best { margin } else { *best };
         }
     }
+    (positions, greatest)
+}
+
+/// Turns margins into probabilities, and returns the position of each row's greatest.
+#[inline(always)]
+fn softmax<T: Real>(margins: &mut [Vec<T>]) -> Vec<i32> {
+    let (positions, greatest) = greatest(margins);
     let mut totals = vec![T::of(0.0); greatest.len()];
     for column in margins.iter_mut() {
         for ((value, total), &best) in column.iter_mut().zip(&mut totals).zip(&greatest) {

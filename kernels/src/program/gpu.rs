@@ -1,15 +1,17 @@
 //! Runs a program on the GPU. Most nodes become generated code. The others are barriers, whose
-//! results are made into columns first: dense operations, which have a kernel of their own, and
+//! results are made into columns first: dense operations and trees, which have a kernel of their own, and
 //! the steps between numbers and the types that stay on the host.
+
+use std::collections::hash_map::Entry;
 
 use arrow::datatypes::DataType;
 
 use super::codegen::{Words, expression};
 use super::loader::Loader;
 use super::{Functions, Graph, NodeId, NodeMap, Op, Program, cpu, is_text};
-use crate::Result;
 use crate::column::{Batch, Column, DeviceColumn, device_bits};
 use crate::gpu::{Gpu, Grid, source};
+use crate::{Error, Result};
 
 const THREADS: usize = 256;
 const BLOCK_ROWS: usize = 4096;
@@ -51,7 +53,8 @@ impl Graph {
         let used = self.reachable(roots, |_| false);
         let has_kernel = |id: NodeId| match &self[id].op {
             _ if self.is_on_host(id) => self.only_converts(id),
-            Op::Input(_) | Op::Dense(_) | Op::Output(_) | Op::Scale(_) => true,
+            Op::Forest(forest) => forest.gpu_obstacle(self.data_type(id)).is_none(),
+            Op::Input(_) | Op::Dense(_) | Op::Shap(_) | Op::Output(_) | Op::Scale(_) => true,
             _ => {
                 let args = vec![String::new(); self[id].args.len()];
                 expression(self, id, &args, &mut Words::default()).is_some()
@@ -61,8 +64,9 @@ impl Graph {
             return Some(format!("there is no kernel for {}", self.describe(id)));
         }
         let size = |id: NodeId| self.reachable(&[id], |id| self.is_barrier(id)).len();
-        let fed_to_barriers =
-            (used.iter()).filter(|&&id| matches!(self[id].op, Op::Dense(_) | Op::List)).flat_map(|&id| &self[id].args);
+        let fed_to_barriers = (used.iter())
+            .filter(|&&id| self[id].op.has_several_outputs() || matches!(self[id].op, Op::List))
+            .flat_map(|&id| &self[id].args);
         let too_long =
             used.len() > MOST_NODES && (roots.iter().chain(fed_to_barriers)).any(|&id| size(id) > MOST_NODES);
         too_long.then(|| format!("an expression has more than {MOST_NODES} operations"))
@@ -75,6 +79,7 @@ impl Graph {
         match &node.op {
             Op::Call(name) => format!("{name}({types})"),
             Op::Cast(_) => format!("a cast from {types} to {}", node.data_type),
+            Op::Forest(forest) => forest.gpu_obstacle(&node.data_type).unwrap_or_default(),
             Op::If => format!("a CASE that gives {}", node.data_type),
             other => format!("{other:?}({types})"),
         }
@@ -124,7 +129,7 @@ impl<'a> Run<'a> {
         let graph = self.graph;
         let mut barriers = graph.reachable(nodes, |id| graph.is_barrier(id));
         barriers.retain(|&id| graph.is_barrier(id));
-        let (mut dense_outputs, mut on_host) = (NodeMap::default(), Vec::new());
+        let (mut outputs, mut on_host) = (NodeMap::default(), Vec::new());
         for &id in &barriers {
             let node = &graph[id];
             let column = match node.op {
@@ -132,11 +137,10 @@ impl<'a> Run<'a> {
                 Op::Input(column) => self.batch.columns[column].clone(),
                 Op::Output(index) => {
                     let all = node.args[0];
-                    if let (false, Op::Dense(dense)) = (dense_outputs.contains_key(&all), &graph[all].op) {
-                        let features = self.loader(&graph[all].args)?;
-                        dense_outputs.insert(all, dense.on_gpu(self.gpu, &features)?);
+                    if let Entry::Vacant(place) = outputs.entry(all) {
+                        place.insert(self.all_outputs(all)?);
                     }
-                    dense_outputs[&all][index].clone()
+                    outputs[&all][index].clone()
                 }
                 _ => {
                     on_host.push(id);
@@ -150,6 +154,16 @@ impl<'a> Run<'a> {
             self.known.extend(on_host.into_iter().zip(columns));
         }
         Ok(barriers)
+    }
+
+    fn all_outputs(&mut self, id: NodeId) -> Result<Vec<Column>> {
+        let node = &self.graph[id];
+        match &node.op {
+            Op::Dense(dense) => dense.on_gpu(self.gpu, &self.loader(&node.args)?),
+            Op::Forest(forest) => forest.on_gpu(self.gpu, &self.loader(&node.args)?),
+            Op::Shap(explanation) => explanation.on_gpu(self.gpu, &self.columns(&node.args)?, self.batch.rows),
+            other => Err(Error::Internal(format!("{other:?} has one output"))),
+        }
     }
 
     fn compute_on_host(&mut self, nodes: &[NodeId]) -> Result<Vec<Column>> {

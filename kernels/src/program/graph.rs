@@ -114,11 +114,15 @@ impl Graph {
         self.add(Op::If, &[condition, then, otherwise], data_type)
     }
 
-    /// Adds a dense operation over `inputs`, which share a float type, and returns its outputs.
     pub fn dense(&mut self, dense: Dense, inputs: &[NodeId]) -> Vec<NodeId> {
+        self.outputs(Op::Dense(Arc::new(dense)), inputs)
+    }
+
+    /// Adds an operation with several outputs over `inputs`, which share a float type, and returns them.
+    pub fn outputs(&mut self, op: Op, inputs: &[NodeId]) -> Vec<NodeId> {
         let real = self.data_type(inputs[0]).clone();
-        let types = dense.output_types(&real);
-        let all = self.add(Op::Dense(Arc::new(dense)), inputs, real);
+        let types = op.output_types(&real);
+        let all = self.add(op, inputs, real);
         let output = |(index, data_type)| self.add(Op::Output(index), &[all], data_type);
         types.into_iter().enumerate().map(output).collect()
     }

@@ -6,6 +6,7 @@ mod codegen;
 mod constant;
 pub(crate) mod cpu;
 mod dense;
+mod forest;
 mod gpu;
 mod graph;
 mod host_ops;
@@ -22,6 +23,7 @@ use serde::{Deserialize, Serialize};
 pub use constant::Constant;
 pub(crate) use dense::nearest;
 pub use dense::{Dense, DenseKind};
+pub use forest::{Branch, Explanation, Forest, MOST_TREE_DEPTH, Test, TreeNode, single_below};
 pub use graph::{Graph, Node, NodeId, NodeMap};
 pub use op::{Arithmetic, CastMode, Comparison, Keys, Op, Scale, float_of_key, is_text};
 

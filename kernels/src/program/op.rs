@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, TimeUnit};
 use serde::{Deserialize, Serialize};
 
-use super::{Constant, Dense};
+use super::{Constant, Dense, Explanation, Forest};
 use crate::simd::Real;
 
 /// Model files hold these names and fields, and those of the types in them.
@@ -55,11 +55,24 @@ pub enum Op {
     /// Floats without NULLs in, several columns out. Read them with [`Op::Output`].
     Dense(Arc<Dense>),
     Output(usize),
+    /// Floats without NULLs in, Float64 columns out.
+    Forest(Arc<Forest>),
+    Shap(Explanation),
 }
 
 impl Op {
     pub(super) fn has_several_outputs(&self) -> bool {
-        matches!(self, Op::Dense(_))
+        matches!(self, Op::Dense(_) | Op::Forest(_) | Op::Shap(_))
+    }
+
+    /// For an operation with several outputs, over floats of type `real`.
+    pub(super) fn output_types(&self, real: &DataType) -> Vec<DataType> {
+        match self {
+            Op::Dense(dense) => dense.output_types(real),
+            Op::Forest(forest) => vec![DataType::Float64; forest.bases.len()],
+            Op::Shap(explanation) => vec![DataType::Float64; explanation.forest.features],
+            _ => Vec::new(),
+        }
     }
 }
 
@@ -130,11 +143,20 @@ impl Scale {
     }
 }
 
-/// The distinct values of an Int64 or a Utf8View column, in ascending order.
+/// The distinct values of an Int64 or a Utf8View column. Integers are in ascending order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Keys {
     Integers(Vec<i64>),
     Texts(Vec<String>),
+}
+
+impl Keys {
+    pub fn count(&self) -> usize {
+        match self {
+            Keys::Integers(keys) => keys.len(),
+            Keys::Texts(keys) => keys.len(),
+        }
+    }
 }
 
 pub(super) fn key_of_float(value: f64) -> i64 {

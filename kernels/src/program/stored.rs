@@ -85,3 +85,26 @@ impl<'de> Deserialize<'de> for Graph {
         Ok(graph)
     }
 }
+
+/// Serializes many numbers as one byte string, in little-endian order.
+pub(super) mod packed {
+    use bytemuck::Pod;
+
+    use super::*;
+
+    const _: () = assert!(cfg!(target_endian = "little"));
+
+    pub fn serialize<T: Pod, S: Serializer>(numbers: &[T], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(bytemuck::cast_slice(numbers))
+    }
+
+    pub fn deserialize<'de, T: Pod, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<T>, D::Error> {
+        let bytes = ByteBuf::deserialize(deserializer)?;
+        let mut numbers = vec![T::zeroed(); bytes.len() / size_of::<T>()];
+        if size_of_val(&numbers[..]) != bytes.len() {
+            return Err(de::Error::custom("an array ends within a number"));
+        }
+        bytemuck::cast_slice_mut(&mut numbers).copy_from_slice(&bytes);
+        Ok(numbers)
+    }
+}

@@ -4,3 +4,4 @@ pub(crate) mod cluster;
 pub(crate) mod linear;
 pub(crate) mod pca;
 pub(crate) mod standardize;
+pub(crate) mod trees;

@@ -6,7 +6,7 @@ use warpframe_kernels::program::{Dense, DenseKind};
 use crate::linalg::leading_eigen;
 use crate::model::Parameter;
 use crate::options::{COLUMNS, EXCLUDE, Kind, OptionSpec, Options, SEED};
-use crate::registry::{Algorithm, Fitted, Task, Training};
+use crate::registry::{Algorithm, Categories, Fitted, Task, Training};
 use crate::statistics::{MOST_COVARIANCE_FEATURES, Spread, centred};
 use crate::{Result, refuse};
 
@@ -32,6 +32,7 @@ pub(crate) static PCA: Algorithm = Algorithm {
             `explained_variance`, `explained_variance_ratio` and `singular_values`.",
     task: Task::Projection(output_names),
     options: &[N_COMPONENTS, WHITEN, SEED, COLUMNS, EXCLUDE],
+    categories: Categories::OneHot,
     effort: 2.0,
     fit,
 };

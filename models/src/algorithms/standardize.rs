@@ -1,7 +1,7 @@
 use crate::Result;
 use crate::model::Parameter;
 use crate::options::{COLUMNS, EXCLUDE, Kind, OptionSpec};
-use crate::registry::{Algorithm, Fitted, Task, Training};
+use crate::registry::{Algorithm, Categories, Fitted, Task, Training};
 use crate::statistics::moments;
 
 const WITH_MEAN: OptionSpec = OptionSpec { names: &["with_mean"], kind: Kind::Flag(true), about: "Subtract the mean." };
@@ -14,6 +14,7 @@ pub(crate) static STANDARDIZE: Algorithm = Algorithm {
             Learns `mean`, `var` and `scale`.",
     task: Task::Columnwise,
     options: &[WITH_MEAN, WITH_STD, COLUMNS, EXCLUDE],
+    categories: Categories::OneHot,
     effort: 1.0,
     fit,
 };

@@ -7,10 +7,10 @@ use warpframe_kernels::watch::{Activity, Watch};
 
 use super::{Pipeline, Stage, Step};
 use crate::columns::{list_item, value_type};
-use crate::features::{Source, encode, shared_real};
+use crate::features::{Source, encode, numbered_categories, shared_real};
 use crate::model::{FittedStep, Head, Model};
 use crate::options::POS_LABEL;
-use crate::registry::{Task, Training};
+use crate::registry::{Categories, Task, Training};
 use crate::target::{Classes, Target, read_labels, read_numbers, read_weights};
 use crate::{Result, refuse};
 
@@ -88,6 +88,7 @@ impl Pipeline {
                 Head::Classifier { labels: Constant(classes.labels), texts: classes.texts, positive: classes.positive }
             }
             (None, Task::Clusterer) => Head::Clusterer,
+            (None, Task::Detector) => Head::Detector,
             (None, _) => {
                 outputs = self.made.iter().map(|made| fitting.copy(made.1)).collect();
                 Head::Transformer {
@@ -175,7 +176,7 @@ impl Fitting<'_> {
         let columnwise = matches!(step.call.algorithm.task, Task::Columnwise);
         let shared = shared_real(self.plan, &step.sources);
         // For a column-wise step: each column, its placeholder, and its part of the features.
-        let (mut features, mut parts) = (Vec::new(), Vec::new());
+        let (mut features, mut parts, mut categories) = (Vec::new(), Vec::new(), Vec::new());
         for (position, planned) in step.sources.iter().enumerate() {
             let placeholder = columnwise.then(|| step.outputs[position]);
             if placeholder.is_some_and(|placeholder| !self.is_live(placeholder)) {
@@ -183,13 +184,21 @@ impl Fitting<'_> {
             }
             let real = placeholder.map_or(&shared, |output| value_type(self.plan.data_type(output)));
             let (source, first) = (self.source(planned), features.len());
-            features.extend(encode(&mut self.dataset, &source, real, &mut self.warnings)?);
+            if source.categorical && step.call.algorithm.categories == Categories::Numbered {
+                let (feature, count) = numbered_categories(&mut self.dataset, &source, real, &mut self.warnings)?;
+                features.push(feature);
+                categories.push(Some(count));
+            } else {
+                features.extend(encode(&mut self.dataset, &source, real, &mut self.warnings)?);
+                categories.resize(features.len(), None);
+            }
             parts.extend(placeholder.map(|placeholder| (source.node, placeholder, first..features.len())));
         }
         let fitted = (step.call.algorithm.fit)(&mut Training {
             dataset: &mut self.dataset,
             options: &step.call.options,
             features: &features,
+            categories: &categories,
             target: self.target.as_ref(),
             weight: self.weight,
             warnings: &mut self.warnings,

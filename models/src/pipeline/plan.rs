@@ -222,7 +222,7 @@ impl PipelineBuilder {
                 self.columns.retain(|_| !position.next().is_some_and(|p| replaced.contains(&p)));
                 self.add_columns(call.algorithm.name(), names, &outputs)?;
             }
-            Task::Clusterer | Task::Regressor | Task::Classifier => {}
+            Task::Clusterer | Task::Detector | Task::Regressor | Task::Classifier => {}
         }
         Ok(Step { call, sources, outputs })
     }

@@ -7,14 +7,14 @@ use datafusion::arrow::datatypes::Schema;
 use datafusion::common::{Result, exec_datafusion_err, plan_err};
 use futures::{StreamExt, stream};
 use object_store::ObjectStoreExt;
-use warpframe_models::Model;
 use warpframe_models::file::Summary;
 use warpframe_models::names::Name;
+use warpframe_models::{ImportedColumns, Model};
 
 use super::{DROPPED, ModelStore, Version};
 use crate::error::cause;
 use crate::files::Location;
-use crate::{external, joined};
+use crate::{blocking, external, joined};
 
 /// SHOW MODELS checks all of a file up to this size, and only the summary of a larger one.
 const CHECKED_BYTES: u64 = 1 << 20;
@@ -26,8 +26,8 @@ pub(crate) enum ModelStatement {
     Show,
     Describe(Name),
     Drop { model: Name, if_exists: bool },
-    Export { model: Name, path: String },
-    Import { name: String, path: String },
+    Export { model: Name, path: String, as_xgboost: bool },
+    Import { name: String, path: String, columns: ImportedColumns, statement: String },
 }
 
 fn texts<'a>(texts: impl IntoIterator<Item = Option<&'a str>>) -> ArrayRef {
@@ -78,16 +78,17 @@ impl ModelStore {
                 }
                 Ok(RecordBatch::new_empty(Arc::new(Schema::empty())))
             }
-            ModelStatement::Export { model, path } => {
+            ModelStatement::Export { model, path, as_xgboost } => {
                 let version = self.newest(&model).await?;
                 let (file, model) = version.read().await?;
+                let file = if as_xgboost { blocking(|| model.to_xgboost()).map_err(external)?.into() } else { file };
                 let write = async { Location::parse(&path, &*self.stores)?.write(file, true).await };
                 write.await.map_err(|error| exec_datafusion_err!("cannot write '{path}': {}", cause(&error)))?;
                 one_version(&version.name, version.number, model.algorithm())
             }
-            ModelStatement::Import { name, path } => {
+            ModelStatement::Import { name, path, columns, statement } => {
                 ModelStore::check_name(&name)?;
-                let read = self.read_foreign(&path).await;
+                let read = self.read_foreign(&path, columns, statement).await;
                 let (model, file) =
                     read.map_err(|error| exec_datafusion_err!("cannot import '{path}': {}", cause(&error)))?;
                 let algorithm = model.algorithm().to_owned();
@@ -97,7 +98,7 @@ impl ModelStore {
     }
 
     /// A model from outside the store, and its file in the present format.
-    async fn read_foreign(&self, path: &str) -> Result<(Model, Vec<u8>)> {
+    async fn read_foreign(&self, path: &str, columns: ImportedColumns, statement: String) -> Result<(Model, Vec<u8>)> {
         let location = Location::parse(path, &*self.stores)?;
         let bytes = match location.status().await? {
             None => return plan_err!("there is no such file"),
@@ -106,7 +107,9 @@ impl ModelStore {
             }
             Some(_) => location.read().await?,
         };
-        let convert = move || Model::from_file(&bytes).and_then(|model| model.to_file().map(|file| (model, file)));
+        let convert = move || {
+            Model::import(&bytes, &columns, &statement).and_then(|model| model.to_file().map(|file| (model, file)))
+        };
         joined(tokio::task::spawn_blocking(convert).await)?.map_err(external)
     }
 

@@ -77,6 +77,12 @@ fn value(written: ast::Expr, context: &mut impl Constants) -> Result<Value> {
         ast::Expr::Array(ast::Array { elem: items, .. }) | ast::Expr::Tuple(items) => {
             items.into_iter().map(|item| value(item, context)).collect::<Result<_>>().map(Value::List)
         }
+        ast::Expr::Dictionary(fields) => {
+            let pair = |field: ast::DictionaryField| {
+                Ok(Value::List(vec![Value::Text(field.key.value), value(*field.value, context)?]))
+            };
+            fields.into_iter().map(pair).collect::<Result<_>>().map(Value::List)
+        }
         ast::Expr::Nested(inner) => value(*inner, context),
         other => {
             let expr = match context.plan(other)? {

@@ -115,6 +115,7 @@ pub const KEYWORDS: &[&str] = &[
     "DESC",
     "INTERVAL",
     "TO",
+    "FORMAT",
     "STORED",
     "OPTIONS",
     "EXTERNAL",
@@ -165,7 +166,12 @@ impl Statement {
         let mut tokens = self.tokens.clone();
         match &tokens[..] {
             all if models::is_about_models(all) => {
-                return models::parse(parser_of(all), config.sql_parser.enable_ident_normalization).map(Parsed::Models);
+                return models::parse(
+                    parser_of(all),
+                    config.sql_parser.enable_ident_normalization,
+                    self.text_without_secrets(),
+                )
+                .map(Parsed::Models);
             }
             [show, devices] if is_word(&show.token, "SHOW") && is_word(&devices.token, "DEVICES") => {
                 return Ok(Parsed::ShowDevices);

@@ -1,9 +1,10 @@
 //! Parses the statements about stored models.
 
-use datafusion::common::Result;
+use datafusion::common::{Result, plan_err};
 use datafusion::sql::sqlparser::keywords::Keyword;
-use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::parser::{IsOptional, Parser};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+use warpframe_models::ImportedColumns;
 
 use super::{is_word, name_of};
 use crate::model_store::ModelStatement;
@@ -27,7 +28,23 @@ fn path(parser: &mut Parser, after: Keyword) -> Result<String> {
     }
 }
 
-pub(super) fn parse(mut parser: Parser, lower_case_names: bool) -> Result<ModelStatement> {
+fn imported_columns(parser: &mut Parser) -> Result<ImportedColumns> {
+    let mut columns = ImportedColumns::default();
+    loop {
+        if columns.features.is_none() && is_word(&parser.peek_token_ref().token, "FEATURES") {
+            parser.advance_token();
+            let names = parser.parse_parenthesized_column_list(IsOptional::Mandatory, false)?;
+            columns.features = Some(names.into_iter().map(|name| name.value).collect());
+        } else if columns.target.is_none() && is_word(&parser.peek_token_ref().token, "TARGET") {
+            parser.advance_token();
+            columns.target = Some(parser.parse_identifier()?.value);
+        } else {
+            return Ok(columns);
+        }
+    }
+}
+
+pub(super) fn parse(mut parser: Parser, lower_case_names: bool, statement: String) -> Result<ModelStatement> {
     let (verb, noun) = (parser.next_token().to_string().to_ascii_uppercase(), parser.next_token());
     if verb != "SHOW" && !is_word(&noun.token, "MODEL") {
         parser.expected::<()>("MODEL", noun)?;
@@ -40,7 +57,19 @@ pub(super) fn parse(mut parser: Parser, lower_case_names: bool) -> Result<ModelS
         }
         "EXPORT" => {
             let model = name_of(&parser.parse_identifier()?);
-            ModelStatement::Export { model, path: path(&mut parser, Keyword::TO)? }
+            let path = path(&mut parser, Keyword::TO)?;
+            let format = parser.parse_keyword(Keyword::FORMAT).then(|| parser.parse_identifier()).transpose()?;
+            let as_xgboost = match format.map(|format| format.value.to_ascii_lowercase()).as_deref() {
+                None | Some("warpframe") => false,
+                Some("xgboost") if path.ends_with(".ubj") => {
+                    return plan_err!("FORMAT xgboost writes JSON, so end '{path}' with .json");
+                }
+                Some("xgboost") => true,
+                Some(other) => {
+                    return plan_err!("there is no format \"{other}\"; the formats are warpframe and xgboost");
+                }
+            };
+            ModelStatement::Export { model, path, as_xgboost }
         }
         "IMPORT" => {
             let name = parser.parse_identifier()?;
@@ -49,7 +78,8 @@ pub(super) fn parse(mut parser: Parser, lower_case_names: bool) -> Result<ModelS
             } else {
                 name.value
             };
-            ModelStatement::Import { name, path: path(&mut parser, Keyword::FROM)? }
+            let path = path(&mut parser, Keyword::FROM)?;
+            ModelStatement::Import { name, path, columns: imported_columns(&mut parser)?, statement }
         }
         _ => ModelStatement::Describe(name_of(&parser.parse_identifier()?)),
     };

@@ -9,7 +9,7 @@ use crate::features::{nodes, widened};
 use crate::linalg::{add_scaled, dot};
 use crate::model::Parameter;
 use crate::options::{CATEGORICAL_FEATURES, COLUMNS, EXCLUDE, Kind, OptionSpec, SEED};
-use crate::registry::{Algorithm, Fitted, Task, Training};
+use crate::registry::{Algorithm, Categories, Fitted, Task, Training};
 use crate::statistics::{centred, moments, total_weight};
 use crate::{Result, refuse};
 
@@ -48,6 +48,7 @@ pub(crate) static KMEANS: Algorithm = Algorithm {
             `cluster_centers` and `n_iter`.",
     task: Task::Clusterer,
     options: &[N_CLUSTERS, INIT, N_INIT, MAX_ITER, TOL, SEED, CATEGORICAL_FEATURES, COLUMNS, EXCLUDE],
+    categories: Categories::OneHot,
     effort: 20.0,
     fit,
 };

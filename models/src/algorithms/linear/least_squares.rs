@@ -14,7 +14,7 @@ use crate::features::{Feature, widened};
 use crate::linalg::{eigen, svd};
 use crate::model::Parameter;
 use crate::options::CATEGORICAL_FEATURES;
-use crate::registry::{Algorithm, Fitted, Task, Training};
+use crate::registry::{Algorithm, Categories, Fitted, Task, Training};
 use crate::statistics::Spread;
 use crate::target::Target;
 use crate::{Result, refuse};
@@ -30,6 +30,7 @@ pub(crate) static LINEAR_REGRESSION: Algorithm = Algorithm {
             norm. Learns `coef` and `intercept`.",
     task: Task::Regressor,
     options: &[FIT_INTERCEPT, CATEGORICAL_FEATURES],
+    categories: Categories::OneHot,
     effort: 2.0,
     fit,
 };

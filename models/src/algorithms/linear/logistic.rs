@@ -13,7 +13,7 @@ use crate::features::{nodes, widened};
 use crate::linalg::{add_scaled, cholesky, dot};
 use crate::model::Parameter;
 use crate::options::{CATEGORICAL_FEATURES, Kind, OptionSpec, POS_LABEL, SEED};
-use crate::registry::{Algorithm, Fitted, Task, Training};
+use crate::registry::{Algorithm, Categories, Fitted, Task, Training};
 use crate::statistics::{Spread, moments, total_weight};
 use crate::target::Target;
 use crate::{Result, refuse};
@@ -55,6 +55,7 @@ pub(crate) static LOGISTIC_REGRESSION: Algorithm = Algorithm {
             ascending order.",
     task: Task::Classifier,
     options: &[C, PENALTY, FIT_INTERCEPT, MAX_ITER, TOL, POS_LABEL, CATEGORICAL_FEATURES, SEED],
+    categories: Categories::OneHot,
     effort: 5.0,
     fit,
 };

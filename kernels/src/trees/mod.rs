@@ -1,0 +1,273 @@
+//! The rows that trees grow on: each feature as a byte, its bin, with a target, a weight and the
+//! margins so far. A solver grows a tree a level at a time through [`TreeRows`].
+//!
+//! Gradients are rounded to integers before they are summed, and both devices compute them and the
+//! gains by the same operations. So no order of rows, and no choice of device, changes a tree.
+
+mod cpu;
+mod gpu;
+
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
+
+use crate::dataset::Dataset;
+use crate::program::NodeId;
+use crate::{Device, Error, Result};
+
+pub const BINS: usize = 256;
+pub const MISSING_BIN: usize = BINS - 1;
+pub const NONE: u32 = u32::MAX;
+/// A row is drawn at most this many times.
+pub const MOST_DRAWS: usize = 12;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Loss {
+    Squared,
+    Quantile(f64),
+    /// With the residual at which it turns linear.
+    Huber(f64),
+    Poisson,
+    Logistic,
+    Softmax,
+    /// No gradient: a row adds its weight to its class's sum.
+    Votes,
+}
+
+/// What the rows are made of.
+pub struct Binning<'a> {
+    /// Floats of one type, with NaN for what is missing.
+    pub features: &'a [NodeId],
+    /// For each feature, in ascending order. A value's bin is the number of cuts below it.
+    pub cuts: &'a [Vec<f64>],
+    /// Float32, as is the weight.
+    pub target: NodeId,
+    pub weight: Option<NodeId>,
+    /// How many margins each row has. Without any, the margin is 0.
+    pub margins: usize,
+    /// The sums in a bin: the weight's, then the gradient's or each class's.
+    pub channels: usize,
+    /// A row is held out if its [`draw`] for this seed is below this number.
+    pub held_out: (u64, u32),
+}
+
+/// Weighted sums over the training rows, and then over those held out.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C)]
+pub struct Measures {
+    pub gradient_size: f64,
+    pub hessian: f64,
+    pub loss: f64,
+    pub weight: f64,
+    pub held_out_loss: f64,
+    pub held_out_weight: f64,
+}
+
+impl Measures {
+    fn plus(self, other: &Measures) -> Measures {
+        let [mut sums, more]: [[f64; 6]; 2] = bytemuck::cast([self, *other]);
+        sums.iter_mut().zip(more).for_each(|(sum, x)| *sum += x);
+        bytemuck::cast(sums)
+    }
+}
+
+/// How many times each training row counts: as many as there are thresholds up to its [`draw`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sampling {
+    pub seed: u64,
+    pub thresholds: Vec<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TreeStart {
+    pub loss: Loss,
+    pub margin: usize,
+    /// Powers of two that turn gradients and hessians into integers.
+    pub scales: [f64; 2],
+    pub sampling: Option<Sampling>,
+}
+
+/// A node's rows are the positions from `begin` to `end` in the tree's list of rows.
+#[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C)]
+pub struct NodeRows {
+    pub begin: u32,
+    pub end: u32,
+    /// Which of the histograms is the node's. With [`NONE`], its features are counted one by one.
+    pub slot: u32,
+}
+
+impl NodeRows {
+    pub fn count(&self) -> usize {
+        (self.end - self.begin) as usize
+    }
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C)]
+pub struct OpenNode {
+    pub rows: NodeRows,
+    /// It tries this many of the level's features, from this one on and around the end.
+    pub first_feature: u32,
+    pub features: u32,
+    /// The channel by whose mean the categories are put in order.
+    pub order_channel: u32,
+}
+
+/// In the units of the integer sums.
+#[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C)]
+pub struct SplitRule {
+    pub l1: f64,
+    pub l2: f64,
+    pub least_weight: f64,
+    /// A gain must exceed this, plus this fraction of the node's own score, which may be rounding.
+    pub least_gain: f64,
+    pub noise: f64,
+    /// 1 for entropy, and 0 for squares.
+    pub by_entropy: u64,
+}
+
+/// Builds histograms, finds each node's best split, and moves its left rows before its right ones.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Level {
+    pub builds: Vec<NodeRows>,
+    /// After the builds, the second of each pair of slots is taken from the first.
+    pub subtractions: Vec<[u32; 2]>,
+    /// In the order of their rows.
+    pub nodes: Vec<OpenNode>,
+    /// Each is twice the feature's number, plus 1 if it is categorical.
+    pub features: Vec<u32>,
+    pub rule: SplitRule,
+    pub moves_rows: bool,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C)]
+pub struct Split {
+    pub gain: f64,
+    /// [`NONE`] where no split is good enough.
+    pub feature: u32,
+    /// Known only if the rows were moved.
+    pub left_rows: u32,
+    pub left_bins: [u32; BINS / 32],
+}
+
+impl Split {
+    #[inline(always)]
+    pub fn goes_left(&self, bin: usize) -> bool {
+        self.left_bins[bin / 32] >> (bin % 32) & 1 == 1
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Splits {
+    pub splits: Vec<Split>,
+    /// For each node, each channel's sum on the left, and then each one's total.
+    pub sums: Vec<i64>,
+}
+
+/// A tree over bins. The root is first, and a right child follows its left one.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C)]
+pub struct BinNode {
+    pub feature: u32,
+    /// 0 for a leaf.
+    pub left: u32,
+    pub value: f32,
+    /// A leaf's number among the leaves.
+    pub leaf: u32,
+    pub left_bins: [u32; BINS / 32],
+}
+
+/// One round of a radix selection among each leaf's residuals, by their [`residual_key`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ResidualCount {
+    pub tree: Vec<BinNode>,
+    /// For each leaf, the bytes of the key that are known. The next byte is counted.
+    pub prefixes: Vec<u32>,
+    pub known_bytes: u32,
+    pub of_sizes: bool,
+    pub weight_scale: f64,
+    pub sampling: Option<Sampling>,
+}
+
+/// What a device is good at.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub slots: usize,
+    /// A node of up to this many rows, that tries all features, is quicker without a histogram.
+    pub few_rows: usize,
+}
+
+pub trait TreeRows: Send {
+    fn capacity(&self) -> Capacity;
+
+    /// Adds a tree's leaves to one margin of every row.
+    fn advance(&mut self, tree: &[BinNode], margin: usize) -> Result<()>;
+
+    /// It must come between a change of the margins and the next round's trees.
+    fn measure(&mut self, loss: Loss) -> Result<Measures>;
+
+    /// Makes the tree's list of rows, with their gradients. Returns its length.
+    fn start_tree(&mut self, start: &TreeStart) -> Result<usize>;
+
+    fn grow(&mut self, level: &Level) -> Result<Splits>;
+
+    /// For each leaf and each value of the next byte, the training rows' weight.
+    fn count_residuals(&mut self, count: &ResidualCount) -> Result<Vec<u64>>;
+}
+
+/// A row of a tree's list. Its numbers are whole. Under [`Loss::Votes`] the gradient is the class.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Row {
+    index: u32,
+    gradient: f32,
+    hessian: f32,
+}
+
+/// A row's random number, by SplitMix64.
+#[inline(always)]
+pub fn draw(seed: u64, row: u64) -> u32 {
+    let mut x = seed.wrapping_add(row.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    (x >> 32) as u32
+}
+
+/// Keys sort as their residuals do.
+#[inline(always)]
+fn residual_key(residual: f32) -> u32 {
+    residual.to_bits() ^ if residual.is_sign_negative() { u32::MAX } else { 1 << 31 }
+}
+
+pub fn residual_of_key(key: u32) -> f32 {
+    f32::from_bits(key ^ if key >> 31 == 0 { u32::MAX } else { 1 << 31 })
+}
+
+impl Dataset {
+    /// Some rows' values of each feature, in ascending order and without those that are missing.
+    pub fn sorted_sample(&self, features: &[NodeId], rows: &[usize]) -> Result<Vec<Vec<f64>>> {
+        let (program, batches) = self.taken(features, rows)?;
+        match &self.runtime().device {
+            Device::Cpu => cpu::sorted_values(self.runtime(), &program, &batches),
+            Device::Gpu(device) => gpu::sorted_values(device, &*self.runtime().functions, &program, &batches),
+        }
+    }
+
+    /// In the last fit this takes the place of the dataset's own rows.
+    pub fn binned(&mut self, binning: &Binning) -> Result<Box<dyn TreeRows>> {
+        if self.rows() >= NONE as usize {
+            return Err(Error::Data(format!("trees take fewer than {NONE} rows")));
+        }
+        let roles: Vec<NodeId> = [binning.target].into_iter().chain(binning.weight).collect();
+        let programs = [self.program(binning.features), self.program(&roles)];
+        let (runtime, watch, batches) = (self.runtime().clone(), self.watch.clone(), self.take_batches());
+        Ok(match &runtime.device {
+            Device::Cpu => Box::new(cpu::HostRows::new(binning, &runtime, &programs, batches, &watch)?),
+            Device::Gpu(device) => {
+                Box::new(gpu::DeviceRows::new(binning, device, &*runtime.functions, &programs, batches)?)
+            }
+        })
+    }
+}

@@ -1,0 +1,143 @@
+//! Prepares what every tree learner needs: weights, a centred target, and the binned rows.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, Float64Array};
+use arrow::datatypes::{DataType, Float64Type};
+use warpframe_kernels::dataset::Dataset;
+use warpframe_kernels::passes::ColumnMoments;
+use warpframe_kernels::program::{Arithmetic, Constant, NodeId, Op};
+use warpframe_kernels::trees::{Binning, MISSING_BIN, TreeRows};
+
+use super::{CLASS_WEIGHT, MAX_BIN, cuts};
+use crate::features::{Feature, nodes};
+use crate::options::{OptionSpec, Value};
+use crate::registry::Training;
+use crate::statistics::moments;
+use crate::target::Classes;
+use crate::{Result, refuse};
+
+/// Targets and weights are kept as Float32, and their products must fit too.
+const LARGEST: f64 = 1e30;
+const MEDIAN_SAMPLE_ROWS: usize = 1001;
+
+/// The features as trees see them.
+pub(super) struct Splittable {
+    /// With NaN for what is missing.
+    pub inputs: Vec<NodeId>,
+    pub cuts: Vec<Vec<f64>>,
+    pub is_categorical: Vec<bool>,
+}
+
+pub(super) struct Shape {
+    pub margins: usize,
+    pub channels: usize,
+    pub held_out: (u64, u32),
+}
+
+pub(super) fn inputs(training: &mut Training) -> Vec<NodeId> {
+    training.features.iter().map(|feature| feature.filled(&mut training.dataset.graph, f64::NAN)).collect()
+}
+
+pub(super) fn bin(training: &mut Training, target: NodeId, shape: Shape) -> Result<(Splittable, Box<dyn TreeRows>)> {
+    let bins = training.options.count(&MAX_BIN).unwrap_or_default().clamp(3, MISSING_BIN + 1) - 1;
+    training.dataset.settle(&nodes(training.features))?;
+    let cuts = cuts::find(training.dataset, training.features, training.categories, bins)?;
+    if let Some(weight) = training.weight {
+        let found = moments(training.dataset, &[Feature { name: "weight".into(), node: weight }], None)?[0];
+        if !(LARGEST.recip()..LARGEST).contains(&found.max) {
+            refuse!(
+                "the greatest weight is {:e}, and trees take one from {:e} to {LARGEST:e}",
+                found.max,
+                LARGEST.recip()
+            );
+        }
+    }
+    let (inputs, graph) = (inputs(training), &mut training.dataset.graph);
+    let (target, weight) =
+        (graph.cast(target, DataType::Float32), training.weight.map(|weight| graph.cast(weight, DataType::Float32)));
+    let Shape { margins, channels, held_out } = shape;
+    let rows = training.dataset.binned(&Binning {
+        features: &inputs,
+        cuts: &cuts,
+        target,
+        weight,
+        margins,
+        channels,
+        held_out,
+    })?;
+    Ok((Splittable { inputs, cuts, is_categorical: training.categories.iter().map(Option::is_some).collect() }, rows))
+}
+
+pub(super) fn target_moments(training: &mut Training, target: &Feature) -> Result<ColumnMoments> {
+    let found = moments(training.dataset, std::slice::from_ref(target), training.weight)?[0];
+    if found.max - found.min > LARGEST || (found.max > found.min && found.max - found.min < LARGEST.recip()) {
+        refuse!(
+            "the target \"{}\" spans {:e}; trees need it scaled to between {:e} and {LARGEST:e}",
+            target.name,
+            found.max - found.min,
+            LARGEST.recip()
+        );
+    }
+    Ok(found)
+}
+
+/// A usual value, and the target less that. Unlike the mean, an outlier does not move it, so Float32
+/// keeps the digits of the usual rows.
+pub(super) fn centred(dataset: &mut Dataset, target: &Feature) -> Result<(f64, NodeId)> {
+    let sample = dataset.fetch(&[target.node], &cuts::spread_rows(dataset.rows(), MEDIAN_SAMPLE_ROWS))?;
+    let mut values = sample[0].as_primitive::<Float64Type>().values().to_vec();
+    let middle = values.len() / 2;
+    let centre = *values.select_nth_unstable_by(middle, f64::total_cmp).1;
+    Ok((centre, target.centred(&mut dataset.graph, (centre, 0.0))))
+}
+
+/// 1 for the positive one of two classes; with more, the class's number.
+pub(super) fn class_target(dataset: &mut Dataset, classes: &Classes) -> NodeId {
+    classes.positive.map_or(classes.node, |class| {
+        dataset.graph.add(Op::Indicator(Some(class as i32)), &[classes.node], DataType::Float32)
+    })
+}
+
+/// Multiplies the rows' weights by those of their classes, and returns each class's total.
+pub(super) fn weigh_classes(
+    training: &mut Training,
+    classes: &Classes,
+    positive_factor: Option<&OptionSpec>,
+) -> Result<Vec<f64>> {
+    let Training { dataset, options, .. } = training;
+    let indicator = |class: usize| Feature {
+        name: "class".into(),
+        node: dataset.graph.add(Op::Indicator(Some(class as i32)), &[classes.node], DataType::Float32),
+    };
+    let indicators: Vec<Feature> = (0..classes.texts.len()).map(indicator).collect();
+    let totals: Vec<f64> = moments(dataset, &indicators, training.weight)?.iter().map(ColumnMoments::total).collect();
+    let mut factors = vec![1.0; totals.len()];
+    match options.get(&CLASS_WEIGHT) {
+        Value::Text(_) => {
+            factors = totals.iter().map(|total| totals.iter().sum::<f64>() / totals.len() as f64 / total).collect()
+        }
+        Value::List(pairs) => {
+            for (label, factor) in pairs.iter().filter_map(Value::as_labelled_number) {
+                match classes.texts.iter().position(|text| text == label) {
+                    Some(class) => factors[class] = factor,
+                    None => refuse!("class_weight names '{label}', and the classes are {}", classes.texts.join(", ")),
+                }
+            }
+        }
+        _ => {}
+    }
+    match (classes.positive, positive_factor.and_then(|option| options.number(option)).filter(|&factor| factor != 1.0))
+    {
+        (Some(class), Some(factor)) => factors[class] *= factor,
+        (None, Some(_)) => refuse!("scale_pos_weight needs two classes; use class_weight"),
+        _ => {}
+    }
+    if factors.iter().any(|&factor| factor != 1.0) {
+        let (graph, table) = (&mut dataset.graph, Constant(Arc::new(Float64Array::from(factors.clone()))));
+        let factor = graph.add(Op::Pick(table), &[classes.node], DataType::Float64);
+        let times = |weight| graph.add(Op::Arithmetic(Arithmetic::Multiply), &[weight, factor], DataType::Float64);
+        training.weight = Some(training.weight.map_or(factor, times));
+    }
+    Ok(totals.iter().zip(factors).map(|(total, factor)| total * factor).collect())
+}
