@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-Style = Literal["plain", "zstd", "compressible"]
+Style = Literal["plain", "zstd", "compressible", "mixed"]
 
 CLUSTERS = 16
 CLUSTERED_COLUMNS = 8
 MISSING_FRACTION = 0.05
+MIXED_WIDTH = 20
 
 
 def sample(rows: int, width: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -29,17 +30,21 @@ def sample(rows: int, width: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     return columns, (margin > 0).astype(np.int32)
 
 
+def numeric_table(rows: int, width: int, seed: int, style: Style) -> pa.Table:
+    columns, label = sample(rows, width, seed)
+    arrays = [pa.array(column) for column in columns]
+    if style == "compressible":
+        holes = np.random.default_rng(seed + 100)
+        arrays = [
+            pa.array(column.astype(np.float64).round(2), mask=holes.random(rows) < MISSING_FRACTION)
+            for column in columns
+        ]
+    return pa.table([*arrays, label], names=[*(f"x{j}" for j in range(width)), "y"])
+
+
 def write(path: Path, rows: int, width: int, seed: int, style: Style, **options: Any) -> Path:
     if not path.exists():
-        columns, label = sample(rows, width, seed)
-        arrays = [pa.array(column) for column in columns]
-        if style == "compressible":
-            holes = np.random.default_rng(seed + 100)
-            arrays = [
-                pa.array(column.astype(np.float64).round(2), mask=holes.random(rows) < MISSING_FRACTION)
-                for column in columns
-            ]
-        table = pa.table([*arrays, label], names=[*(f"x{j}" for j in range(width)), "y"])
+        table = mixed_table(rows, seed) if style == "mixed" else numeric_table(rows, width, seed, style)
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(".unfinished")
         pq.write_table(table, unfinished, **options)

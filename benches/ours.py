@@ -16,7 +16,6 @@ import numpy as np
 import pyarrow.parquet as pq
 from data import Split
 
-WARM_UP_RUNS = 2
 DERIVED = [
     *(f"x{j} * x{j}" for j in range(8)),
     "x0 * x1",
@@ -45,6 +44,7 @@ class Warpframe:
     binary: Path
     runs: int
     models: Path
+    warm_up_runs: int = 2
 
     def command(self, device: str, statements: Sequence[str]) -> list[str]:
         options = ["--device", device, "--models", str(self.models), "--format", "json", "--timing"]
@@ -64,7 +64,7 @@ class Warpframe:
         """The median milliseconds of `work`, and all result rows."""
         # SHOW DEVICES opens the GPU, as the shell does when it starts.
         opening = {"gpu": ["SET warpframe.require_gpu = true"], "auto": ["SHOW DEVICES"], "cpu": []}[device]
-        repeated = [*work] * (WARM_UP_RUNS + self.runs)
+        repeated = [*work] * (self.warm_up_runs + self.runs)
         closing = ["SET warpframe.require_gpu = false", *after]
         rows, times = self.rows(device, [*opening, *before, *repeated, *closing])
         timed = times[-len(closing) - self.runs * len(work) : -len(closing)]
@@ -81,9 +81,8 @@ class Warpframe:
             ms, _ = self.timed(device, before, work, after)
             return ms, pq.read_table(scores)["probability"].to_numpy()
 
-    def peak_bytes(self, device: str, split: Split) -> int:
-        """For one run of the pipeline: the device pool's peak, or the whole process's peak resident size."""
-        work = pipeline_sql(quoted(split.train), quoted(split.test))
+    def peak_bytes(self, device: str, work: Sequence[str]) -> int:
+        """For one run of `work`: the device pool's peak, or the whole process's peak resident size."""
         if device == "gpu":
             return int(self.rows(device, [*work, "SHOW DEVICES"])[0][-1]["memory_peak"])
         # A child's peak starts from its parent's size, so the parent is a new, small interpreter.

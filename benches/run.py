@@ -21,18 +21,16 @@ import numpy as np
 import peers
 import pyarrow.parquet as pq
 from data import Split
-from ours import Warpframe, quoted
+from ours import Warpframe, pipeline_sql, quoted
+from report import Report, print_memory, print_row
 from sklearn.metrics import roc_auc_score
+from trees import Trees
 
 AUC_TOLERANCE = 0.001
 # For inertia, retained variance and log loss: how much worse than the peer's ours may be.
 RELATIVE_TOLERANCE = 0.001
 RESIDENT_SHAPE = (10_000_000, 64)
 KMEANS_ITERATIONS = 20
-
-
-def print_row(*cells: str) -> None:
-    print("| " + " | ".join(cells) + " |", flush=True)
 
 
 def auc(split: Split, probabilities: np.ndarray) -> float:
@@ -43,7 +41,7 @@ class Benchmark:
     def __init__(self, ours: Warpframe, folder: Path) -> None:
         self.ours, self.folder = ours, folder
         self.devices = {row["device"]: row["name"] for row in ours.rows("auto", ["SHOW DEVICES"])[0]}
-        self.disagreements = 0
+        self.report = Report()
         self.scikit_learn = functools.cache(peers.scikit_learn)
         self.reference_auc = functools.cache(lambda split: auc(split, peers.scikit_learn_once(split)))
 
@@ -59,22 +57,15 @@ class Benchmark:
         os.sync()
         return splits
 
-    def compare(
-        self, workload: str, ms: float, peer: tuple[str, float], target: float | None, quality: str, agrees: bool
-    ) -> None:
-        ratio = peer[1] / ms
-        verdict = "" if target is None else f"{target:g}x, " + ("met" if ratio >= target else "**missed**")
-        outcome = [f"{ratio:.1f}x", verdict] if agrees else ["none: the answers differ", ""]
-        self.disagreements += not agrees
-        print_row(workload, f"{ms:.1f}", peer[0], f"{peer[1]:.1f}", *outcome, quality)
-
     def pipeline(
         self, how: str, split: Split, device: str, peer: tuple[str, float], target: float | None, cached: bool = False
     ) -> None:
         ms, probabilities = self.ours.pipeline(device, split, cached)
         found, expected = auc(split, probabilities), self.reference_auc(split)
         quality = f"AUC {found:.4f}; scikit-learn {expected:.4f}"
-        self.compare(f"pipeline, {how}, {split}", ms, peer, target, quality, abs(found - expected) <= AUC_TOLERANCE)
+        self.report.compare(
+            f"pipeline, {how}, {split}", ms, peer, target, quality, abs(found - expected) <= AUC_TOLERANCE
+        )
 
     def gpu_peer(self, split: Split, resident: bool = False) -> tuple[str, float]:
         return "FlashLib", self.flashlib.pipeline(split, resident)[0]
@@ -99,9 +90,8 @@ class Benchmark:
     def memory(self) -> None:
         for split in self.splits((1_000_000, 64), (10_000_000, 64)):
             for device in self.devices:
-                ratio = self.ours.peak_bytes(device, split) / split.decoded_train_bytes
-                verdict = "at most 1.5x, " + ("met" if ratio <= 1.5 else "**missed**")
-                print_row(f"peak memory, {device}, {split}", "", "decoded input", "", f"{ratio:.2f}x", verdict, "")
+                peak = self.ours.peak_bytes(device, pipeline_sql(quoted(split.train), quoted(split.test)))
+                print_memory(f"{device}, {split}", peak / split.decoded_train_bytes)
 
     def resident(self) -> None:
         path = data.whole(self.folder, *RESIDENT_SHAPE)
@@ -114,7 +104,7 @@ class Benchmark:
             worse_by = (expected - found if metric == "variance kept" else found - expected) / expected
             quality = f"{metric} {found:.5g}; FlashLib {expected:.5g}"
             workload = "{}, cached, {:,} x {}".format(name, *RESIDENT_SHAPE)
-            self.compare(workload, ms, ("FlashLib", peer[0]), target, quality, worse_by <= RELATIVE_TOLERANCE)
+            self.report.compare(workload, ms, ("FlashLib", peer[0]), target, quality, worse_by <= RELATIVE_TOLERANCE)
 
         for clusters, target in ((16, 2), (1024, 1)):
             measure(
@@ -163,7 +153,7 @@ class Benchmark:
             workload = f"TRAIN from {path.stat().st_size / 1e9:.1f} GB of {path.stem} CSV, auto"
             quality = f"log loss {found:.5f}; scikit-learn {expected:.5f}"
             agrees = found <= expected * (1 + RELATIVE_TOLERANCE)
-            self.compare(workload, ms, ("pandas and scikit-learn", peer_ms), 2, quality, agrees)
+            self.report.compare(workload, ms, ("pandas and scikit-learn", peer_ms), 2, quality, agrees)
 
     def start(self) -> None:
         def process_ms(program: str | Path) -> float:
@@ -177,9 +167,15 @@ class Benchmark:
             "SELECT 1, new process", f"{ms:.1f}", *peer, "under 50 ms, " + ("met" if ms < 50 else "**missed**"), ""
         )
 
+    def trees(self) -> None:
+        Trees(self.ours, self.folder, self.report, "gpu").run()
 
-SUITES = ["gpu", "auto", "resident", "cpu", "memory", "files", "cold", "csv", "start"]
-SUITES_WITHOUT_A_GPU = ["cpu", "memory", "csv", "start"]
+    def cpu_trees(self) -> None:
+        Trees(self.ours, self.folder, self.report, "cpu").run()
+
+
+SUITES = ["gpu", "auto", "resident", "cpu", "memory", "files", "cold", "csv", "start", "trees", "cpu_trees"]
+SUITES_WITHOUT_A_GPU = ["cpu", "memory", "csv", "start", "cpu_trees"]
 
 
 def main() -> int:
@@ -204,7 +200,7 @@ def main() -> int:
     print_row(*["---"] * 7)
     for name in arguments.suites or (SUITES if "gpu" in benchmark.devices else SUITES_WITHOUT_A_GPU):
         getattr(benchmark, name)()
-    return 1 if benchmark.disagreements else 0
+    return 1 if benchmark.report.disagreements else 0
 
 
 if __name__ == "__main__":

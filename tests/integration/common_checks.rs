@@ -34,11 +34,11 @@ pub fn train(algorithm: &Algorithm, weighted: bool, source: &str) -> String {
         "kmeans" => "init => 'first'",
         "pca" => "n_components => 2",
         "logistic_regression" => "tol => 1e-6",
-"gradient_boosting_classifier" | "gradient_boosting_regressor" => "n_estimators => 3, max_depth => 3",
-"random_forest_classifier" | "random_forest_regressor" => "n_estimators => 2, max_depth => 4",
-"decision_tree_classifier" | "decision_tree_regressor" => "max_depth => 5",
-"isolation_forest" => "n_estimators => 5",
-_ => "",
+        "gradient_boosting_classifier" | "gradient_boosting_regressor" => "n_estimators => 3, max_depth => 3",
+        "random_forest_classifier" | "random_forest_regressor" => "n_estimators => 2, max_depth => 4",
+        "decision_tree_classifier" | "decision_tree_regressor" => "max_depth => 5",
+        "isolation_forest" => "n_estimators => 5",
+        _ => "",
     };
     let roles = match (algorithm.task.is_supervised(), weighted && algorithm.name() != "isolation_forest") {
         (true, true) => "TARGET y WEIGHT w",
@@ -55,7 +55,7 @@ pub fn apply(algorithm: &Algorithm, source: &str) -> String {
         Task::Projection(_) => ("pc1, pc2", "TRANSFORM"),
         Task::Clusterer => ("prediction, distance", "PREDICT"),
         Task::Detector => ("prediction, score", "PREDICT"),
-Task::Regressor => ("prediction", "PREDICT"),
+        Task::Regressor => ("prediction", "PREDICT"),
         Task::Classifier => ("probability_0, probability_1", "PREDICT"),
     };
     format!("SELECT {columns} FROM {function}(m, {source})")
@@ -63,7 +63,7 @@ Task::Regressor => ("prediction", "PREDICT"),
 
 /// Trees learn a side for missing values, and cut features where the rows lie, whatever they weigh.
 fn has_trees(algorithm: &Algorithm) -> bool {
-["boosting", "forest", "tree"].iter().any(|word| algorithm.name().contains(word))
+    ["boosting", "forest", "tree"].iter().any(|word| algorithm.name().contains(word))
 }
 
 fn results(db: &Db, algorithm: &Algorithm, weighted: bool, source: &str) -> Vec<f64> {
@@ -108,8 +108,11 @@ fn columns_bind_by_name_and_convert(db: &Db) {
 }
 
 fn a_weight_counts_as_repeated_rows(db: &Db) {
-    each(db, |algorithm| { if has_trees(algorithm) { return; }
-// The first rows are k-means' starting points, so they must be the same in both.
+    each(db, |algorithm| {
+        if has_trees(algorithm) {
+            return;
+        }
+        // The first rows are k-means' starting points, so they must be the same in both.
         db.run(
             "CREATE OR REPLACE TABLE repeated AS SELECT t.* FROM (VALUES (1), (2), (3)) AS n(copy)
              JOIN (SELECT *, row_number() OVER () AS position FROM t) AS t ON copy <= w ORDER BY copy, position /* cpu */",

@@ -48,4 +48,4 @@ macro_rules! files {
     };
 }
 
-files!(cache, features, models, ordinary_data, pipes, predict, preprocessing, train, transformers);
+files!(cache, features, models, ordinary_data, pipes, predict, preprocessing, train, transformers, trees);

@@ -49,6 +49,8 @@ fn huge_offsets_change_nothing(db: &Db) {
             "SELECT pc1, pc2 FROM PCA(t, exclude => ['y'])",
             "TRAIN linear_regression INTO m TARGET y FROM t; SELECT prediction FROM PREDICT(m, t)",
             "TRAIN logistic_regression INTO m TARGET y FROM t |> SET y = y > 0; SELECT probability FROM PREDICT(m, t)",
+            "TRAIN gradient_boosting_regressor(n_estimators => 3) INTO m TARGET y FROM t; SELECT prediction FROM PREDICT(m, t)",
+            "TRAIN decision_tree_regressor(max_depth => 6) INTO m TARGET y FROM t; SELECT prediction FROM PREDICT(m, t)",
             "TRAIN kmeans(n_clusters => 3) INTO m EXCLUDE (y) FROM t; SELECT distance FROM PREDICT(m, t)",
         ]
         .map(|script| (script, db.numbers(script)))

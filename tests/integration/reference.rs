@@ -1,8 +1,8 @@
-//! Our numbers against scikit-learn's, which tests/reference/generate.py recorded.
+//! Our numbers against scikit-learn's and XGBoost's, which tests/reference/generate.py recorded.
 
 use crate::support::{Db, assert_close, on_both_devices};
 
-fn answers_are_scikit_learns(db: &Db) {
+fn answers_are_the_references(db: &Db) {
     db.run("CREATE VIEW t AS FROM 'tests/reference/data.parquet'");
     let text = std::fs::read_to_string("tests/reference/expected.json").unwrap();
     let cases: Vec<serde_json::Value> = serde_json::from_str(&text).unwrap();
@@ -17,4 +17,4 @@ fn answers_are_scikit_learns(db: &Db) {
     }
 }
 
-on_both_devices!(answers_are_scikit_learns);
+on_both_devices!(answers_are_the_references);

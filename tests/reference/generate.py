@@ -1,4 +1,4 @@
-"""Writes data.parquet and scikit-learn's answers for it: python3 tests/reference/generate.py
+"""Writes data.parquet and scikit-learn's and XGBoost's answers for it: python3 tests/reference/generate.py
 
 Each case in expected.json is a script, and the numbers that its last statement must return.
 """
@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from sklearn import metrics
+import xgboost
+from sklearn import metrics, tree
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from sklearn.impute import SimpleImputer
@@ -36,6 +37,9 @@ apart = np.where(flag == 1, 1.0, -1.0) * rng.uniform(200, 900, ROWS)
 near = np.column_stack([1e6 * hidden[:, 0], 1e-4 * (hidden[:, 0] + 1e-7 * hidden[:, 1]), hidden[:, 2]])
 holes = np.where(rng.random((ROWS, 3)) < 0.1, np.nan, x[:, :3])
 colour = rng.choice(["blue", "green", "red"], ROWS)
+# Few enough values for each to have a bin, so that binned trees are exact.
+coarse = np.where(rng.random((ROWS, 4)) < [0, 0.2, 0, 0.1], np.nan, np.floor(8 * hidden[:, [0, 1, 2, 4]]))
+visits = rng.poisson(np.exp(amount / 25))
 
 cases: list[dict[str, Any]] = []
 
@@ -172,13 +176,56 @@ def pipeline() -> None:
     first_rows("a pipeline with NULLs and a string", " ".join(train.split()), "probability", "PREDICT", expected, 1e-6)
 
 
+def tree_case(algorithm: str, options: dict[str, Any], target: str, expected: np.ndarray) -> None:
+    given = ", ".join(f"{option} => {value!r}" for option, value in options.items())
+    train = f"TRAIN {algorithm}({given}) INTO m TARGET {target} WEIGHT w FEATURES (k0, k1, k2, k3) FROM t"
+    columns = "prediction" if expected.ndim == 1 else "probability_0, probability_1"
+    select = f"SELECT {columns} FROM PREDICT(m, t) WHERE id % 13 = 0"
+    case(f"{algorithm}({given}), {target}", f"{train}; {select}", expected.reshape(ROWS, -1)[::13, :2], 1e-5)
+
+
+def single_trees() -> None:
+    for target, labels, options in (
+        ("flag", flag, {"max_depth": 4}),
+        ("flag", flag, {"max_depth": 3, "criterion": "entropy"}),
+        ("kind", kind, {"max_depth": 4, "min_samples_split": 60}),
+        ("kind", kind, {"min_impurity_decrease": 0.03, "criterion": "entropy"}),
+        ("flag", flag, {"min_impurity_decrease": 0.005}),
+        ("kind", kind, {"max_depth": 3, "class_weight": {0: 3, 2: 0.5}}),
+    ):
+        model = tree.DecisionTreeClassifier(random_state=0, **options).fit(coarse, labels, weight)
+        written = {key: {str(k): v for k, v in value.items()} if key == "class_weight" else value for key, value in options.items()}
+        tree_case("decision_tree_classifier", written, target, model.predict_proba(coarse))
+    model = tree.DecisionTreeRegressor(max_depth=4, random_state=0).fit(coarse, amount, weight)
+    tree_case("decision_tree_regressor", {"max_depth": 4}, "amount", model.predict(coarse))
+    whole = {"max_depth": 4, "n_estimators": 2, "bootstrap": False}
+    tree_case("random_forest_regressor", whole, "amount", model.predict(coarse))
+    train = "decision_tree_regressor(max_depth => 4) INTO m TARGET amount WEIGHT w FEATURES (k0, k1, k2, k3)"
+    parameters("tree", train, {"feature_importances": model.feature_importances_}, 1e-5)
+
+
+def boosted_trees() -> None:
+    few = {"n_estimators": 5, "max_depth": 3, "learning_rate": 0.3}
+    for options in ({}, {"reg_alpha": 30, "reg_lambda": 9}, {"gamma": 100, "min_child_weight": 40}):
+        start = np.average(amount, weights=weight)
+        model = xgboost.XGBRegressor(base_score=start, **few, **options).fit(coarse, amount, sample_weight=weight)
+        tree_case("gradient_boosting_regressor", few | options, "amount", model.predict(coarse))
+    # In small leaves a step is clipped, which only XGBoost counts in the gain.
+    options = few | {"min_child_weight": 60}
+    model = xgboost.XGBRegressor(objective="count:poisson", **options).fit(coarse, visits, sample_weight=weight)
+    tree_case("gradient_boosting_regressor", options | {"loss": "poisson"}, "visits", model.predict(coarse))
+    for target, labels in (("flag", flag), ("kind", kind)):
+        model = xgboost.XGBClassifier(**few).fit(coarse, labels, sample_weight=weight)
+        tree_case("gradient_boosting_classifier", few, target, model.predict_proba(coarse))
+
+
 def main() -> None:
     columns: dict[str, Any] = {"id": np.arange(ROWS)} | dict(zip("abcdef", x.T, strict=True))
-    for prefix, matrix in (("u", unscaled), ("n", near), ("h", holes)):
+    for prefix, matrix in (("u", unscaled), ("n", near), ("h", holes), ("k", coarse)):
         columns |= {f"{prefix}{j}": pa.array(column, mask=np.isnan(column)) for j, column in enumerate(matrix.T)}
-    columns |= {"apart": apart, "colour": colour, "w": weight, "amount": amount, "flag": flag, "kind": kind}
+    columns |= {"apart": apart, "colour": colour, "w": weight, "amount": amount, "flag": flag, "kind": kind, "visits": visits}
     pq.write_table(pa.table(columns), HERE / "data.parquet", use_dictionary=["colour"])
-    for add_cases in (transformers, clusters, regressions, classifiers, pipeline):
+    for add_cases in (transformers, clusters, regressions, classifiers, pipeline, single_trees, boosted_trees):
         add_cases()
     (HERE / "expected.json").write_text("[\n" + ",\n".join(map(json.dumps, cases)) + "\n]\n")
 

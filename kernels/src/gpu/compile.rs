@@ -23,8 +23,8 @@ const HEADERS: [(&str, &str); 6] = [
     ("loader.cuh", include_str!("../program/loader.cuh")),
     ("fragment.cuh", include_str!("../passes/fragment.cuh")),
 ];
-/// A kernel must ask for more dynamic shared memory than this.
-const DEFAULT_SHARED_BYTES: usize = 48 << 10;
+/// A kernel must ask for more than 48 KiB of shared memory, which counts its static arrays too.
+const UNASKED_SHARED_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Source {
@@ -115,11 +115,18 @@ impl Gpu {
     }
 
     fn allow_shared(&self, kernel: Kernel, bytes: usize) -> Result<()> {
-        use sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as LIMIT;
+        use sys::CUfunction_attribute::{
+            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as LIMIT, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES as STATIC,
+        };
         self.stream.bind()?;
-        if bytes > DEFAULT_SHARED_BYTES {
+        if bytes > UNASKED_SHARED_BYTES {
+            // All that there is, so that no statement lowers the limit under another.
+            let (all, mut taken) = (self.properties().shared_memory as i32, 0);
             // SAFETY: kernels are never unloaded.
-            unsafe { cuda!(cuFuncSetAttribute(kernel.0.0, LIMIT, bytes as i32))? };
+            unsafe {
+                cuda!(cuFuncGetAttribute(&mut taken, STATIC, kernel.0.0))?;
+                cuda!(cuFuncSetAttribute(kernel.0.0, LIMIT, all - taken))?;
+            }
         }
         Ok(())
     }

@@ -107,27 +107,27 @@ struct Scan {
 
     // By their means, and those without rows last. Each lane counts how many come before its own.
     INLINE void order_categories() {
-        f64 means[EACH];
-        const i64* weights = sums_of(0) + lane_id() * EACH;
-#pragma unroll
-        for (int k = 0; k < EACH; k++) means[k] = weights[k];
-        const i64* sums = sums_of(node.order_channel) + lane_id() * EACH;
+        const i64* weights = sums_of(0);
+        int used = 0;
         __syncwarp();
-#pragma unroll
-        for (int k = 0; k < EACH; k++) {
-            means[k] = means[k] > 0 ? f64(sums[k]) / (means[k] + level.rule.l2) : infinity<f64>();
-            scratch.means[lane_id() * EACH + k] = means[k];
+        for (int bin = lane_id(); bin < BINS; bin += WARP) {
+            scratch.means[bin] = weights[bin], scratch.order[bin] = bin;
+            if (weights[bin] > 0) used = bin + 1;
+        }
+        used = __reduce_max_sync(ALL_LANES, used);
+        const i64* sums = sums_of(node.order_channel);
+        for (int bin = lane_id(); bin < used; bin += WARP) {
+            f64 weight = scratch.means[bin];
+            scratch.means[bin] = weight > 0 ? f64(sums[bin]) / (weight + level.rule.l2) : infinity<f64>();
         }
         __syncwarp();
-        int ranks[EACH] = {};
-        for (int other = 0; other < BINS; other++) {
-            f64 mean = scratch.means[other];
-#pragma unroll
-            for (int k = 0; k < EACH; k++)
-                ranks[k] += mean < means[k] || (mean == means[k] && other < lane_id() * EACH + k);
+        for (int bin = lane_id(); bin < used; bin += WARP) {
+            f64 own = scratch.means[bin];
+            int rank = 0;
+            for (int other = 0; other < used; other++)
+                rank += scratch.means[other] < own || (scratch.means[other] == own && other < bin);
+            scratch.order[rank] = bin;
         }
-#pragma unroll
-        for (int k = 0; k < EACH; k++) scratch.order[ranks[k]] = lane_id() * EACH + k;
         __syncwarp();
     }
 
