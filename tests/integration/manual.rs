@@ -19,13 +19,14 @@ fn examples_give_good_models(db: &Db) {
     assert!(last_row("churn", &all_on_gpu)["roc_auc"].as_f64().unwrap() > 0.95);
     assert_eq!(last_row("segments", "")["age"], 69.0);
     assert!(last_row("spending", &all_on_gpu)["r2"].as_f64().unwrap() > 0.98);
+    assert!(last_row("explain", &all_on_gpu)["r2"].as_f64().unwrap() > 0.96);
     assert_eq!(
         std::fs::read_dir("examples")
             .unwrap()
             .flatten()
             .filter(|e| e.path().extension().is_some_and(|x| x == "sql"))
             .count(),
-        3
+        4
     );
 }
 
@@ -62,7 +63,8 @@ fn assert_current(path: &str, page: &str) {
 fn the_algorithm_reference_is_current() {
     let mut page = String::from(
         "# Algorithms\n\nThis page is generated from the registry; see [architecture.md](architecture.md#adding-an-algorithm).\n\
-         Every algorithm takes `WEIGHT`, and runs on both devices. `MODEL_PARAMETERS` returns what it learns.\n",
+         Every algorithm runs on both devices, and takes `WEIGHT` unless it says otherwise.\n\
+         `MODEL_PARAMETERS` returns what it learns.\n",
     );
     for algorithm in ALGORITHMS {
         let (name, task) = (algorithm.name(), algorithm.task.name());

@@ -194,7 +194,10 @@ def single_trees() -> None:
         ("kind", kind, {"max_depth": 3, "class_weight": {0: 3, 2: 0.5}}),
     ):
         model = tree.DecisionTreeClassifier(random_state=0, **options).fit(coarse, labels, weight)
-        written = {key: {str(k): v for k, v in value.items()} if key == "class_weight" else value for key, value in options.items()}
+        written = {
+            key: {str(k): v for k, v in value.items()} if key == "class_weight" else value
+            for key, value in options.items()
+        }
         tree_case("decision_tree_classifier", written, target, model.predict_proba(coarse))
     model = tree.DecisionTreeRegressor(max_depth=4, random_state=0).fit(coarse, amount, weight)
     tree_case("decision_tree_regressor", {"max_depth": 4}, "amount", model.predict(coarse))
@@ -223,7 +226,15 @@ def main() -> None:
     columns: dict[str, Any] = {"id": np.arange(ROWS)} | dict(zip("abcdef", x.T, strict=True))
     for prefix, matrix in (("u", unscaled), ("n", near), ("h", holes), ("k", coarse)):
         columns |= {f"{prefix}{j}": pa.array(column, mask=np.isnan(column)) for j, column in enumerate(matrix.T)}
-    columns |= {"apart": apart, "colour": colour, "w": weight, "amount": amount, "flag": flag, "kind": kind, "visits": visits}
+    columns |= {
+        "apart": apart,
+        "colour": colour,
+        "w": weight,
+        "amount": amount,
+        "flag": flag,
+        "kind": kind,
+        "visits": visits,
+    }
     pq.write_table(pa.table(columns), HERE / "data.parquet", use_dictionary=["colour"])
     for add_cases in (transformers, clusters, regressions, classifiers, pipeline, single_trees, boosted_trees):
         add_cases()

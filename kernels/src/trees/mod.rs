@@ -246,7 +246,7 @@ pub fn residual_of_key(key: u32) -> f32 {
 }
 
 impl Dataset {
-    /// Some rows' values of each feature, in ascending order and without those that are missing.
+    /// Some rows' values of each feature, in ascending order and without NaN. None may be NULL.
     pub fn sorted_sample(&self, features: &[NodeId], rows: &[usize]) -> Result<Vec<Vec<f64>>> {
         let (program, batches) = self.taken(features, rows)?;
         match &self.runtime().device {

@@ -35,9 +35,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     __shared__ f64 partials[THREADS];
     constexpr int QUADS = ROWS / 4;
     i64 first = i64(blockIdx.x) * ROWS;
-    read_across<THREADS / QUADS>(
-        Panel(program, 0), threadIdx.x / QUADS, Rows(first + threadIdx.x % QUADS * 4, rows),
-        [&](int feature, Quad<Real> quad) INLINED { quads[feature * QUADS + threadIdx.x % QUADS] = quad; });
+    read_across<THREADS / QUADS>(Panel(program, 0), threadIdx.x / QUADS, Rows(first + threadIdx.x % QUADS * 4, rows),
+                                 [&](int feature, Quad<Real> quad)
+                                     INLINED { quads[feature * QUADS + threadIdx.x % QUADS] = quad; });
     __syncthreads();
 
     int row = threadIdx.x % ROWS, team = threadIdx.x / ROWS;

@@ -13,12 +13,15 @@ use crate::Result;
 use crate::column::{Column, DeviceColumn};
 use crate::gpu::{Gpu, Grid, source};
 use crate::program::loader::Loader;
-use crate::simd::Real;
+use crate::simd::{Real, vectorized};
 
 /// The CPU walks this many rows in step, whose places stay in registers.
 const WALKS: usize = 8;
 /// It takes a tile of rows through one tree after another, so that both stay in cache.
 const TILE_ROWS: usize = 64;
+/// Near the root it is quicker to put each test to a whole tile, in vectors, than to walk.
+const SWEPT_NODES: u32 = 31;
+const LEAST_SWEPT_ROWS: usize = 16;
 /// Whether all walks have arrived is asked only every so many levels.
 const LEVELS_BETWEEN_CHECKS: usize = 4;
 
@@ -52,6 +55,40 @@ pub(super) struct Compiled {
     /// `None` if a node does not fit in eight bytes.
     narrow: OnceLock<Option<Vec<[u32; 2]>>>,
     wide: OnceLock<Vec<[u64; 2]>>,
+}
+
+impl<T: Real> HostNodes<T> {
+    #[inline(always)]
+    fn is_swept(node: &HostNode<T>, root: u32, id: u32) -> bool {
+        node.left > id && node.left - root < u8::MAX.into() && node.copy & 1 == 0
+    }
+
+    /// For a sweep of at most `count` nodes: where it ends below `id`, and how many levels it leaves.
+    fn top(&self, root: u32, id: u32, count: u32) -> (usize, usize) {
+        let node = &self.nodes[id as usize];
+        if id - root >= count || !Self::is_swept(node, root, id) {
+            return (0, self.heights[id as usize].into());
+        }
+        let [left, right] = [0, 1].map(|side| self.top(root, node.left + side, count));
+        (left.0.max(right.0).max(id as usize + 1), left.1.max(right.1))
+    }
+
+    /// Where each row is after the nodes from `root` to `end`. A child comes after its parent.
+    #[inline(always)]
+    fn sweep(&self, root: u32, end: usize, tile: &[T]) -> [u32; TILE_ROWS] {
+        // Counted from the root, a place fits in a byte, and all of them in a vector or two.
+        let mut places = [0u8; TILE_ROWS];
+        for (node, own) in self.nodes[root as usize..end.max(root as usize)].iter().zip(0..) {
+            if Self::is_swept(node, root, root + u32::from(own)) {
+                let (values, left) = (&tile[node.copy as usize..][..TILE_ROWS], (node.left - root) as u8);
+                let next: [u8; TILE_ROWS] = std::array::from_fn(|row| left + u8::from(values[row] > node.threshold));
+                places = std::array::from_fn(|row| {
+                    std::hint::select_unpredictable(places[row] == own, next[row], places[row])
+                });
+            }
+        }
+        places.map(|place| root + u32::from(place))
+    }
 }
 
 impl Forest {
@@ -97,34 +134,53 @@ impl Forest {
                 }
             }
         }
-        let mut sums = vec![vec![0.0; rows.next_multiple_of(TILE_ROWS)]; self.bases.len()];
+        let mut sums = vec![vec![0.0; rows]; self.bases.len()];
         for (roots, sums) in self.groups.iter().zip(sums.chunks_mut(self.leaf_width)) {
             for run in roots.chunk_by(|a, b| a / RUN_NODES == b / RUN_NODES) {
+                let swept = if rows < LEAST_SWEPT_ROWS { 0 } else { SWEPT_NODES };
+                let tops: Vec<_> = run.iter().map(|&root| (root, trees.top(root, root, swept))).collect();
                 for (first, tile) in (0..).step_by(TILE_ROWS).zip(tiles.chunks(tile_values)) {
-                    for &root in run {
-                        for row in (0..TILE_ROWS.min(rows - first)).step_by(WALKS) {
-                            let leaves = match self.sets.is_empty() {
-                                true => self.walk::<T, false>(trees, root, &tile[row..]),
-                                false => self.walk::<T, true>(trees, root, &tile[row..]),
-                            };
-                            for (position, sums) in sums.iter_mut().enumerate() {
-                                for (sum, leaf) in sums[first + row..][..WALKS].iter_mut().zip(leaves) {
-                                    *sum += self.leaf_value(leaf, position);
-                                }
+                    for &(root, (end, levels)) in &tops {
+                        let mut places = vectorized!(trees.sweep(root, end, tile));
+                        let walks = places.as_chunks_mut().0.iter_mut().take((rows - first).div_ceil(WALKS));
+                        for (row, places) in (0..).step_by(WALKS).zip(walks) {
+                            match self.sets.is_empty() {
+                                true => self.walk::<T, false>(trees, places, levels, &tile[row..]),
+                                false => self.walk::<T, true>(trees, places, levels, &tile[row..]),
                             }
                         }
+                        self.add_leaves(&places, first, sums);
                     }
                 }
             }
         }
-        sums.iter_mut().for_each(|sums| sums.truncate(rows));
         sums
     }
 
-    /// The leaves of the rows that `tile` starts with.
+    fn add_leaves(&self, leaves: &[u32], first_row: usize, sums: &mut [Vec<f64>]) {
+        if let [sums] = sums {
+            return sums[first_row..]
+                .iter_mut()
+                .zip(leaves)
+                .for_each(|(sum, &leaf)| *sum += self.values[leaf as usize]);
+        }
+        for (position, sums) in sums.iter_mut().enumerate() {
+            for (sum, &leaf) in sums[first_row..].iter_mut().zip(leaves) {
+                *sum += self.leaf_value(leaf as usize, position);
+            }
+        }
+    }
+
+    /// Takes the rows that `tile` starts with on to their leaves, which are at most `levels` away.
     #[inline(always)]
-    fn walk<T: Real, const HAS_SETS: bool>(&self, trees: &HostNodes<T>, root: u32, tile: &[T]) -> [usize; WALKS] {
-        let (mut places, mut levels) = ([root as usize; WALKS], usize::from(trees.heights[root as usize]));
+    fn walk<T: Real, const HAS_SETS: bool>(
+        &self,
+        trees: &HostNodes<T>,
+        reached: &mut [u32; WALKS],
+        mut levels: usize,
+        tile: &[T],
+    ) {
+        let mut places = reached.map(|place| place as usize);
         while levels > 0 {
             for _ in 0..levels.min(LEVELS_BETWEEN_CHECKS) {
                 for (row, place) in places.iter_mut().enumerate() {
@@ -145,7 +201,7 @@ impl Forest {
                 levels = places.iter().map(|&place| trees.heights[place]).max().map_or(0, usize::from);
             }
         }
-        places
+        *reached = places.map(|place| place as u32);
     }
 
     pub(in crate::program) fn gpu_obstacle(&self, real: &DataType) -> Option<String> {

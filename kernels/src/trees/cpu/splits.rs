@@ -3,8 +3,9 @@
 
 use bytemuck::Zeroable;
 use rayon::prelude::*;
+use wide::i8x16;
 
-use super::HostRows;
+use super::{GROUP, HostRows};
 use crate::simd::vectorized;
 use crate::trees::{BINS, Level, MISSING_BIN, NONE, OpenNode, Split, SplitRule, Splits};
 
@@ -30,6 +31,11 @@ struct Scan<'a> {
     /// For a node without a histogram. It is all zeros but for the bins that are `touched`.
     counted: Vec<Sums>,
     touched: [u64; BINS / 64],
+    /// That node's rows: each one's channel and what it adds to the weight and to that; and one group of its bins.
+    addends: Vec<(usize, [i64; 2])>,
+    gathered: Vec<[u8; GROUP]>,
+    /// Where those rows begin, and which group it is.
+    at_hand: Option<(u32, usize)>,
     /// The bins that have rows, in the order in which they are tried.
     order: Vec<u8>,
     /// For each pair of channels, the sums up to each bin of the order; and those of missing values.
@@ -57,6 +63,9 @@ impl<'a> Scan<'a> {
             level,
             counted: zeros.clone(),
             touched: [0; 4],
+            addends: Vec::new(),
+            gathered: Vec::new(),
+            at_hand: None,
             order,
             running: zeros,
             missing,
@@ -77,18 +86,38 @@ impl<'a> Scan<'a> {
         self.touched.into_iter().enumerate().flat_map(bits)
     }
 
-    fn count(&mut self, node: &OpenNode, feature: usize) {
-        self.touched_bins().for_each(|bin| self.counted.iter_mut().for_each(|sums| sums[bin] = [0; 2]));
-        let (rows, mut touched) = (self.rows, [0; BINS / 64]);
-        for row in &rows.list[node.rows.begin as usize..node.rows.end as usize] {
-            let bin = usize::from(rows.bins[row.index as usize * rows.stride + feature]);
-            touched[bin / 64] |= 1 << (bin % 64);
-            let (channel, addend) =
-                if rows.counts_votes { (row.gradient as usize + 1, row.hessian) } else { (1, row.gradient) };
-            self.counted[0][bin][0] += row.hessian as i64;
-            self.counted[channel / 2][bin][channel % 2] += addend as i64;
+    fn gather(&mut self, node: &OpenNode, group: usize) {
+        let (rows, before) = (self.rows, self.at_hand.replace((node.rows.begin, group)));
+        let list = &rows.list[node.rows.begin as usize..node.rows.end as usize];
+        if before.is_none_or(|(begin, _)| begin != node.rows.begin) {
+            self.addends.clear();
+            self.addends.extend(list.iter().map(|row| match rows.counts_votes {
+                true => (row.gradient as usize + 1, [row.hessian as i64; 2]),
+                false => (1, [row.hessian as i64, row.gradient as i64]),
+            }));
         }
-        self.touched = touched;
+        if before != self.at_hand {
+            let groups = rows.bins.as_chunks::<GROUP>().0;
+            self.gathered.clear();
+            self.gathered.extend(list.iter().map(|row| groups[row.index as usize * (rows.stride / GROUP) + group]));
+        }
+    }
+
+    fn count(&mut self, node: &OpenNode, feature: usize) {
+        self.gather(node, feature / GROUP);
+        self.touched_bins().for_each(|bin| self.counted.iter_mut().for_each(|sums| sums[bin] = [0; 2]));
+        // Bytes, since setting bits would make each row wait for the last.
+        let mut is_touched = [0i8; BINS];
+        for (bins, &(channel, [weight, addend])) in self.gathered.iter().zip(&self.addends) {
+            let bin = usize::from(bins[feature % GROUP]);
+            is_touched[bin] = -1;
+            self.counted[0][bin][0] += weight;
+            self.counted[channel / 2][bin][channel % 2] += addend;
+        }
+        let masks = bytemuck::cast::<_, [i8x16; BINS / 16]>(is_touched).map(|bytes| bytes.to_bitmask() as u16);
+        self.touched = std::array::from_fn(|word| {
+            masks[4 * word..][..4].iter().rfold(0, |bits, &mask| bits << 16 | u64::from(mask))
+        });
     }
 
     /// Sets the order and the running sums.

@@ -3,11 +3,11 @@
 use arrow::datatypes::DataType;
 use rayon::prelude::*;
 use warpframe_kernels::dataset::Dataset;
-use warpframe_kernels::program::single_below;
+use warpframe_kernels::program::{NodeId, single_below};
 use warpframe_kernels::trees::draw;
 
 use crate::Result;
-use crate::features::{Feature, nodes};
+use crate::features::Feature;
 use crate::statistics::moments;
 
 /// The quantiles come from a sample of about this many values in all, within these numbers of rows.
@@ -46,16 +46,18 @@ fn cuts_of(sorted: &[f64], mut bins: usize) -> impl Iterator<Item = (f64, f64)> 
     gaps.into_iter()
 }
 
+/// `inputs` are the features with NaN for NULL.
 /// `categories` has the number of each categorical feature's named values, which are their own bins.
 pub(super) fn find(
     dataset: &mut Dataset,
     features: &[Feature],
+    inputs: &[NodeId],
     categories: &[Option<usize>],
     bins: usize,
 ) -> Result<Vec<Vec<f64>>> {
     let extremes = moments(dataset, features, None)?;
     let count = (SAMPLE_VALUES / features.len().next_power_of_two()).clamp(LEAST_SAMPLE_ROWS, MOST_SAMPLE_ROWS);
-    let samples = dataset.sorted_sample(&nodes(features), &spread_rows(dataset.rows(), count))?;
+    let samples = dataset.sorted_sample(inputs, &spread_rows(dataset.rows(), count))?;
     let is_single = *dataset.graph.data_type(features[0].node) == DataType::Float32;
     let cuts = |(feature, mut sorted): (usize, Vec<f64>)| {
         if let Some(named) = categories[feature] {

@@ -42,7 +42,8 @@ pub(super) fn inputs(training: &mut Training) -> Vec<NodeId> {
 pub(super) fn bin(training: &mut Training, target: NodeId, shape: Shape) -> Result<(Splittable, Box<dyn TreeRows>)> {
     let bins = training.options.count(&MAX_BIN).unwrap_or_default().clamp(3, MISSING_BIN + 1) - 1;
     training.dataset.settle(&nodes(training.features))?;
-    let cuts = cuts::find(training.dataset, training.features, training.categories, bins)?;
+    let inputs = inputs(training);
+    let cuts = cuts::find(training.dataset, training.features, &inputs, training.categories, bins)?;
     if let Some(weight) = training.weight {
         let found = moments(training.dataset, &[Feature { name: "weight".into(), node: weight }], None)?[0];
         if !(LARGEST.recip()..LARGEST).contains(&found.max) {
@@ -53,7 +54,7 @@ pub(super) fn bin(training: &mut Training, target: NodeId, shape: Shape) -> Resu
             );
         }
     }
-    let (inputs, graph) = (inputs(training), &mut training.dataset.graph);
+    let graph = &mut training.dataset.graph;
     let (target, weight) =
         (graph.cast(target, DataType::Float32), training.weight.map(|weight| graph.cast(weight, DataType::Float32)));
     let Shape { margins, channels, held_out } = shape;
