@@ -67,8 +67,9 @@ class Trees:
     def timed(self, job: Callable[[], T], runs: int) -> tuple[float, T]:
         wait = self.arrays.cuda.runtime.deviceSynchronize if self.device == "gpu" else lambda: None
         started, result = time.perf_counter(), job()
+        wait()
         ms = 1e3 * (time.perf_counter() - started)
-        return (ms, result) if ms > LONG_MS and self.device == "cpu" else peers.median_ms(job, runs, wait)
+        return (ms, result) if ms > LONG_MS else peers.median_ms(job, runs, wait)
 
     def xgboost(self, rows: Rows, options: dict[str, Any], rounds: int) -> tuple[float, Any]:
         import xgboost

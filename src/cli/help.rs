@@ -29,7 +29,8 @@ TRAIN algorithm [(option => value, ...)] [INTO name] [TARGET column]
 Training into a name again adds a version: m is the newest, 'm@1' the first.
 
   SHOW MODELS;                  DESCRIBE MODEL m;
-  EXPORT MODEL m TO 'm.wfm';    IMPORT MODEL m FROM 'm.wfm';
+  EXPORT MODEL m TO 'm.wfm' [FORMAT xgboost];
+  IMPORT MODEL m FROM 'm.wfm';      or XGBoost's, LightGBM's or Treelite's file
   DROP MODEL [IF EXISTS] m;     FROM MODEL_PARAMETERS(m);
 ";
 

@@ -81,8 +81,10 @@ fn setting(parent: &Value, path: &str) -> Parsed<Option<usize>> {
     text.map(|text| text.parse().map_err(|_| format!("its {path} is no count"))).transpose()
 }
 
-/// The link, and what turns a base score into a margin.
-fn link_of(objective: &str) -> Parsed<(Link, fn(f64) -> f64)> {
+/// Turns a base score into a margin.
+type InverseLink = fn(f64) -> f64;
+
+fn link_of(objective: &str) -> Parsed<(Link, InverseLink)> {
     let logit = |chance: f64| (chance / (1.0 - chance)).ln();
     Ok(match objective {
         "reg:squarederror"
