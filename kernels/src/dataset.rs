@@ -108,7 +108,9 @@ impl Dataset {
     pub fn features(&mut self, nodes: &[NodeId], weight: Option<NodeId>) -> Result<Features> {
         if self.runtime.device.is_gpu() {
             // Every pass would have to make columns of these anyway.
-            self.keep(&self.nearest(nodes, |graph, id| graph.is_on_host(id) || matches!(graph[id].op, Op::Output(_))))?;
+            self.keep(&self.nearest(nodes, |graph, id| {
+                graph.is_on_host(id) || matches!(graph[id].op, Op::Output(_) | Op::Category(_))
+            }))?;
         }
         let weight = weight.map(|weight| self.column(weight)).transpose()?;
         Ok(Features { program: self.program(nodes), weight })

@@ -17,6 +17,8 @@ pub enum Error {
          {limit}; raise warpframe.device_memory_limit or SET warpframe.device = 'cpu'"
     )]
     OutOfMemory { wanted: usize, used: usize, limit: usize },
+    #[error("the GPU joins, groups and sorts at most 2,147,483,648 rows; SET warpframe.device = 'cpu'")]
+    TooManyRows,
     #[error("cannot read {}: {cause}", path.display())]
     File { path: PathBuf, cause: String },
     #[error("column \"{0}\" contains infinity")]

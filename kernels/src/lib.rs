@@ -10,6 +10,7 @@ pub mod ipc;
 pub mod parquet;
 pub mod passes;
 pub mod program;
+pub mod relational;
 mod simd;
 pub mod trees;
 pub mod watch;

@@ -15,10 +15,15 @@ mod model_files;
 mod model_store;
 mod parquet_scan;
 mod placement;
+mod queries;
 mod reference;
 mod remote;
 mod shap;
 mod shell;
 mod statements;
+mod stock;
 mod support;
+mod tpch;
+#[path = "../../benches/tpch_queries.rs"]
+mod tpch_queries;
 mod trees;

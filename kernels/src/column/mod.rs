@@ -1,25 +1,34 @@
 //! Columns and batches on either device.
 
+mod concat;
 mod select;
+pub(crate) mod texts;
 mod transfer;
 mod unfilled;
 
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions};
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::{DataType, IntervalUnit, SchemaRef};
 
+pub(crate) use select::Indices;
+pub(crate) use transfer::fixed_values;
 pub(crate) use unfilled::Unfilled;
 
-use crate::gpu::{Buffer, Gpu};
+use crate::gpu::{Buffer, Gpu, Source, source};
+use crate::program::is_text;
 use crate::{Error, Result};
 
 /// The most rows in one batch, so that a row's index fits in 32 bits. Offsets into a column's
 /// memory are 64 bits wide.
 pub const MOST_BATCH_ROWS: usize = 1 << 31;
 
-/// The width of a value, for the types that live on the device. Strings, decimals and nested
-/// types stay on the host until a program turns them into numbers.
+const LAYOUT: Source = source!("layout.cu");
+/// A decimal of up to this many digits takes 64 bits on the device.
+const NARROW_DIGITS: u8 = 18;
+
+/// The width of a value, for the types that live on the device. The others stay on the host, even
+/// in a device batch.
 pub fn device_bits(data_type: &DataType) -> Option<usize> {
     use DataType::*;
     match data_type {
@@ -27,7 +36,9 @@ pub fn device_bits(data_type: &DataType) -> Option<usize> {
         Int8 | UInt8 => Some(8),
         Int16 | UInt16 => Some(16),
         Int32 | UInt32 | Float32 | Date32 => Some(32),
-        Int64 | UInt64 | Float64 | Date64 | Timestamp(..) => Some(64),
+        Int64 | UInt64 | Float64 | Date64 | Timestamp(..) | Duration(_) | Decimal128(..=NARROW_DIGITS, 0..) => Some(64),
+        Decimal128(_, 0..) | Interval(IntervalUnit::MonthDayNano) => Some(128),
+        text if is_text(text) => Some(128),
         _ => None,
     }
 }
@@ -44,20 +55,51 @@ pub struct DeviceColumn {
     pub(crate) bits: usize,
     pub(crate) values: Arc<Buffer>,
     pub(crate) validity: Option<Arc<Buffer>>,
+    /// The strings of a dictionary, which may repeat. The values are then 32-bit positions among them.
+    pub(crate) entries: Option<Arc<Buffer>>,
+    /// What long strings point into.
+    pub(crate) heaps: Vec<Arc<Buffer>>,
 }
 
 impl DeviceColumn {
     /// An uninitialized column.
     pub(crate) fn allocate(gpu: &Gpu, data_type: &DataType, rows: usize, nullable: bool) -> Result<DeviceColumn> {
-        let bits =
-            device_bits(data_type).ok_or_else(|| Error::Internal(format!("{data_type} is not a device type")))?;
+        let bits = DeviceColumn::bits_of(data_type)?;
         let buffer = |bits| gpu.allocate(bytes_for(rows, bits)).map(Arc::new);
-        Ok(DeviceColumn {
-            data_type: data_type.clone(),
-            bits,
-            values: buffer(bits)?,
-            validity: nullable.then(|| buffer(1)).transpose()?,
-        })
+        DeviceColumn::new(data_type, buffer(bits)?, nullable.then(|| buffer(1)).transpose()?)
+    }
+
+    /// A column of zeros, or of NULLs.
+    pub(crate) fn zeros(gpu: &Gpu, data_type: &DataType, rows: usize, are_null: bool) -> Result<DeviceColumn> {
+        let buffer = |bits| gpu.allocate_filled(bytes_for(rows, bits), 0).map(Arc::new);
+        DeviceColumn::new(
+            data_type,
+            buffer(DeviceColumn::bits_of(data_type)?)?,
+            are_null.then(|| buffer(1)).transpose()?,
+        )
+    }
+
+    pub(crate) fn new(
+        data_type: &DataType,
+        values: Arc<Buffer>,
+        validity: Option<Arc<Buffer>>,
+    ) -> Result<DeviceColumn> {
+        let bits = DeviceColumn::bits_of(data_type)?;
+        Ok(DeviceColumn { data_type: data_type.clone(), bits, values, validity, entries: None, heaps: Vec::new() })
+    }
+
+    fn bits_of(data_type: &DataType) -> Result<usize> {
+        device_bits(data_type).ok_or_else(|| Error::Internal(format!("{data_type} is not a device type")))
+    }
+
+    pub(crate) fn hold(&mut self, heaps: &[Arc<Buffer>]) {
+        self.heaps.extend_from_slice(heaps);
+        self.heaps.sort_by_key(|heap| heap.address());
+        self.heaps.dedup_by_key(|heap| heap.address());
+    }
+
+    pub(crate) fn entries_address(&self) -> u64 {
+        self.entries.as_ref().map_or(0, |entries| entries.address())
     }
 
     /// The addresses of the values and of the validity, or 0 for none.
@@ -71,6 +113,12 @@ impl DeviceColumn {
 pub enum Column {
     Host(ArrayRef),
     Device(DeviceColumn),
+}
+
+impl From<DeviceColumn> for Column {
+    fn from(column: DeviceColumn) -> Column {
+        Column::Device(column)
+    }
 }
 
 impl Column {

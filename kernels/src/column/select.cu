@@ -5,6 +5,7 @@
 
 constexpr int THREADS = 256;
 constexpr int GATHER_ROWS = 4;
+constexpr u32 NO_ROW = ~0u;
 
 // This thread's 32 rows of the mask. NULL counts as false.
 INLINE u32 mask_word(const u32* values, const u32* validity, i64 rows) {
@@ -43,10 +44,10 @@ extern "C" __global__ void list_true(const u32* values, const u32* validity, i64
     }
 }
 
-// The first `run` rows of each `period`.
-extern "C" __global__ void list_runs(u64 run, u64 period, u64 count, u32* indices) {
-    u64 at = u64(blockIdx.x) * THREADS + threadIdx.x;
-    if (at < count) indices[at] = at / run * period + at % run;
+// The first `run` rows of each `period`, from `first` on.
+extern "C" __global__ void list_runs(i64 count, u64 first, u64 run, u64 period, u32* indices) {
+    i64 at = thread_number();
+    if (at < count) indices[at] = first + at / run * period + at % run;
 }
 
 struct Gather {
@@ -58,9 +59,10 @@ struct Gather {
 };
 
 template <class T> INLINE void gather_values(const Gather& column, const u32* from, i64 first, i64 rows) {
-    T values[GATHER_ROWS];
+    T values[GATHER_ROWS] = {};
 #pragma unroll
-    for (int i = 0; i < GATHER_ROWS; i++) values[i] = static_cast<const T*>(column.values)[from[i]];
+    for (int i = 0; i < GATHER_ROWS; i++)
+        if (from[i] != NO_ROW) values[i] = static_cast<const T*>(column.values)[from[i]];
 #pragma unroll
     for (int i = 0; i < GATHER_ROWS; i++)
         if (first + i * THREADS < rows) static_cast<T*>(column.to_values)[first + i * THREADS] = values[i];
@@ -68,20 +70,21 @@ template <class T> INLINE void gather_values(const Gather& column, const u32* fr
 
 INLINE void gather_bits(const u32* bitmap, u32* to, const u32* from, i64 first, i64 rows) {
 #pragma unroll
-    for (int i = 0; i < GATHER_ROWS; i++) {
-        u32 word = __ballot_sync(ALL_LANES, bitmap[from[i] / 32] >> from[i] % 32 & 1);
-        i64 row = first + i * THREADS;
-        if (lane_id() == 0 && row < rows) to[row / 32] = word;
-    }
+    for (int i = 0; i < GATHER_ROWS; i++)
+        store_bit(to, first + i * THREADS, rows, from[i] != NO_ROW && bit_at(bitmap, from[i]));
 }
 
 // Neighbouring blocks take the same rows of different columns, so the indices are read from cache.
-extern "C" __global__ void gather(const Gather* columns, u64 column_count, const u32* indices, i64 rows) {
+extern "C" __global__ void gather(const Gather* columns, u64 column_count, const u32* indices, const u32* validity,
+                                  i64 rows) {
     Gather column = columns[blockIdx.x % column_count];
     i64 first = blockIdx.x / column_count * (THREADS * GATHER_ROWS) + threadIdx.x;
     u32 from[GATHER_ROWS];
 #pragma unroll
-    for (int i = 0; i < GATHER_ROWS; i++) from[i] = indices[min(first + i * THREADS, rows - 1)];
+    for (int i = 0; i < GATHER_ROWS; i++) {
+        i64 row = min(first + i * THREADS, rows - 1);
+        from[i] = bit_at(validity, row) ? indices[row] : NO_ROW;
+    }
     switch (column.bits) {
     case 1:
         gather_bits(static_cast<const u32*>(column.values), static_cast<u32*>(column.to_values), from, first, rows);
@@ -95,8 +98,11 @@ extern "C" __global__ void gather(const Gather* columns, u64 column_count, const
     case 32:
         gather_values<u32>(column, from, first, rows);
         break;
-    default:
+    case 64:
         gather_values<u64>(column, from, first, rows);
+        break;
+    default:
+        gather_values<uint4>(column, from, first, rows);
     }
-    if (column.validity) gather_bits(column.validity, column.to_validity, from, first, rows);
+    if (column.to_validity) gather_bits(column.validity, column.to_validity, from, first, rows);
 }

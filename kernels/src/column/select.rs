@@ -5,10 +5,10 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, BooleanArray, UInt32Array};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::{FilterBuilder, take};
-use arrow::datatypes::{DataType, UInt32Type};
+use arrow::datatypes::DataType;
 use rayon::prelude::*;
 
-use super::{Batch, Column, DeviceColumn};
+use super::{Batch, Column, DeviceColumn, bytes_for};
 use crate::gpu::{Gpu, Grid, Source, source};
 use crate::{Device, Result};
 
@@ -20,12 +20,84 @@ const GATHER_TILE_ROWS: usize = THREADS * 4;
 
 const RUN_ROWS: usize = u64::BITS as usize;
 
+/// Rows of some batch, as UInt32. A NULL stands for a row of NULLs.
+#[derive(Clone)]
+pub(crate) struct Indices {
+    pub column: DeviceColumn,
+    pub count: usize,
+}
+
+impl Indices {
+    pub fn allocate(gpu: &Gpu, count: usize, nullable: bool) -> Result<Indices> {
+        Ok(Indices { column: DeviceColumn::allocate(gpu, &DataType::UInt32, count, nullable)?, count })
+    }
+
+    /// `count` rows: the first `run` of each `period`, from `first` on.
+    pub fn runs(gpu: &Gpu, first: usize, count: usize, run: usize, period: usize) -> Result<Indices> {
+        let indices = Indices::allocate(gpu, count, false)?;
+        // SAFETY: there is room for `count` indices.
+        unsafe {
+            gpu.for_each(SELECT, c"list_runs", count, &[first as u64, run as u64, period as u64, indices.address()])?
+        };
+        Ok(indices)
+    }
+
+    /// The rows where `mask` is true.
+    pub fn where_true(gpu: &Gpu, mask: &DeviceColumn, rows: usize) -> Result<Indices> {
+        true_rows(gpu, mask, rows)?.map_or_else(|| Indices::runs(gpu, 0, rows, 1, 1), Ok)
+    }
+
+    pub fn address(&self) -> u64 {
+        self.column.values.address()
+    }
+
+    pub fn of_column(&self, gpu: &Gpu, column: &DeviceColumn) -> Result<DeviceColumn> {
+        Ok(self.of(gpu, vec![column.clone().into()])?.columns[0].device()?.clone())
+    }
+
+    pub fn of_indices(&self, gpu: &Gpu, others: &Indices) -> Result<Indices> {
+        Ok(Indices { column: self.of_column(gpu, &others.column)?, count: self.count })
+    }
+
+    /// These rows of some columns, which must have them.
+    pub fn of(&self, gpu: &Gpu, mut columns: Vec<Column>) -> Result<Batch> {
+        let (rows, mut table, mut sources) = (self.count, Vec::new(), Vec::new());
+        for column in &mut columns {
+            if let Column::Device(from) = column {
+                let buffer = |bits| gpu.allocate(bytes_for(rows, bits)).map(Arc::new);
+                let validity =
+                    (from.validity.is_some() || self.column.validity.is_some()).then(|| buffer(1)).transpose()?;
+                let to = DeviceColumn { values: buffer(from.bits)?, validity, ..from.clone() };
+                let ([values, validity], [to_values, to_validity]) = (from.addresses(), to.addresses());
+                table.push([values, validity, to_values, to_validity, from.bits as u64]);
+                sources.push(std::mem::replace(from, to));
+            }
+        }
+        let grid = Grid::new(rows.div_ceil(GATHER_TILE_ROWS) * table.len(), THREADS);
+        let (on_device, [indices, validity]) = (gpu.put(table.as_flattened())?, self.column.addresses());
+        let arguments = [on_device.address(), table.len() as u64, indices, validity, rows as u64];
+        // SAFETY: the indices are within the sources, and each output holds `rows`.
+        unsafe { gpu.launch(gpu.kernel(SELECT, "", c"gather")?, grid, &arguments)? };
+
+        if table.len() < columns.len() {
+            let indices = Batch { rows, columns: vec![self.column.clone().into()] }.download(gpu)?.arrays()?;
+            columns.par_iter_mut().try_for_each(|column| -> Result<()> {
+                if let Column::Host(array) = column {
+                    *array = take(array, &indices[0], None)?;
+                }
+                Ok(())
+            })?;
+        }
+        Ok(Batch { rows, columns })
+    }
+}
+
 impl Batch {
     /// The rows where the boolean `mask` is true, in their order.
     pub fn filter(&self, device: &Device, mask: &Column) -> Result<Batch> {
         match device {
             Device::Gpu(gpu) => match true_rows(gpu, mask.device()?, self.rows)? {
-                Some(indices) => self.gather(gpu, &indices),
+                Some(indices) => indices.of(gpu, self.columns.clone()),
                 None => Ok(self.clone()),
             },
             Device::Cpu => {
@@ -46,13 +118,15 @@ impl Batch {
         };
         let period = RUN_ROWS * step;
         let rows = self.rows / period * RUN_ROWS + (self.rows % period).min(RUN_ROWS);
-        let indices = DeviceColumn::allocate(gpu, &DataType::UInt32, rows, false)?;
-        let arguments = [RUN_ROWS as u64, period as u64, rows as u64, indices.values.address()];
-        // SAFETY: there is room for `rows` indices.
-        unsafe {
-            gpu.launch(gpu.kernel(SELECT, "", c"list_runs")?, Grid::new(rows.div_ceil(THREADS), THREADS), &arguments)?
-        };
-        self.gather(gpu, &Batch { rows, columns: vec![Column::Device(indices)] })
+        Indices::runs(gpu, 0, rows, RUN_ROWS, period)?.of(gpu, self.columns.clone())
+    }
+
+    /// At most `count` rows of a device batch, from `first` on.
+    pub fn sliced(self, gpu: &Gpu, first: usize, count: usize) -> Result<Batch> {
+        match count.min(self.rows.saturating_sub(first)) {
+            count if count == self.rows => Ok(self),
+            count => Indices::runs(gpu, first, count, 1, 1)?.of(gpu, self.columns),
+        }
     }
 
     /// As [`Batch::filter`], with a mask that is on the host.
@@ -69,14 +143,8 @@ impl Batch {
         let rows = indices.len();
         match device {
             Device::Gpu(gpu) => {
-                let indices = DeviceColumn {
-                    data_type: DataType::UInt32,
-                    bits: 32,
-                    values: gpu.put(&indices)?.into(),
-                    validity: None,
-                };
-                let columns = vec![Column::Device(indices)];
-                self.gather(gpu, &Batch { rows, columns })
+                let column = DeviceColumn::new(&DataType::UInt32, gpu.put(&indices)?.into(), None)?;
+                Indices { column, count: rows }.of(gpu, self.columns.clone())
             }
             Device::Cpu => {
                 let indices = UInt32Array::from(indices);
@@ -87,45 +155,10 @@ impl Batch {
             }
         }
     }
-
-    /// `indices` is one device column of UInt32.
-    fn gather(&self, gpu: &Gpu, indices: &Batch) -> Result<Batch> {
-        let rows = indices.rows;
-        let mut columns = self.columns.clone();
-        let mut table = Vec::new();
-        for column in &mut columns {
-            if let Column::Device(from) = column {
-                let nullable = from.validity.is_some();
-                let to = DeviceColumn::allocate(gpu, &from.data_type, rows, nullable)?;
-                let ([values, validity], [to_values, to_validity]) = (from.addresses(), to.addresses());
-                table.push([values, validity, to_values, to_validity, from.bits as u64]);
-                *from = to;
-            }
-        }
-        let kernel = gpu.kernel(SELECT, "", c"gather")?;
-        let grid = Grid::new(rows.div_ceil(GATHER_TILE_ROWS) * table.len(), THREADS);
-        let on_device = gpu.put(table.as_flattened())?;
-        let arguments =
-            [on_device.address(), table.len() as u64, indices.columns[0].device()?.values.address(), rows as u64];
-        // SAFETY: the indices are within `self`, and each output holds `rows`.
-        unsafe { gpu.launch(kernel, grid, &arguments)? };
-
-        if table.len() < columns.len() {
-            let indices = indices.download(gpu)?.arrays()?;
-            let indices = indices[0].as_primitive::<UInt32Type>();
-            columns.par_iter_mut().try_for_each(|column| -> Result<()> {
-                if let Column::Host(array) = column {
-                    *array = take(array, indices, None)?;
-                }
-                Ok(())
-            })?;
-        }
-        Ok(Batch { rows, columns })
-    }
 }
 
 /// The indices of the rows where `mask` is true, or `None` if that is all of them.
-fn true_rows(gpu: &Gpu, mask: &DeviceColumn, rows: usize) -> Result<Option<Batch>> {
+fn true_rows(gpu: &Gpu, mask: &DeviceColumn, rows: usize) -> Result<Option<Indices>> {
     let tiles = rows.div_ceil(MASK_TILE_ROWS);
     let (counts, total) = (gpu.allocate(tiles * 4)?, gpu.allocate(4)?);
     let [values, validity] = mask.addresses();
@@ -143,10 +176,10 @@ fn true_rows(gpu: &Gpu, mask: &DeviceColumn, rows: usize) -> Result<Option<Batch
     if kept == rows {
         return Ok(None);
     }
-    let indices = DeviceColumn::allocate(gpu, &DataType::UInt32, kept, false)?;
+    let indices = Indices::allocate(gpu, kept, false)?;
     let list = gpu.kernel(SELECT, "", c"list_true")?;
-    let arguments = [&shared[..], &[indices.values.address()]].concat();
+    let arguments = [&shared[..], &[indices.address()]].concat();
     // SAFETY: there is room for every row that was counted.
     unsafe { gpu.launch(list, grid, &arguments)? };
-    Ok(Some(Batch { rows: kept, columns: vec![Column::Device(indices)] }))
+    Ok(Some(indices))
 }

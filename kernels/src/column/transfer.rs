@@ -1,25 +1,95 @@
 //! Moves batches between the host and the device.
 
-use arrow::array::{Array, ArrayData, ArrayRef, AsArray, make_array};
-use arrow::buffer::Buffer;
+use std::sync::Arc;
 
-use super::{Batch, Column, DeviceColumn, Unfilled, bytes_for, device_bits};
-use crate::gpu::Gpu;
-use crate::{Device, Result};
+use arrow::array::{Array, ArrayData, ArrayRef, AsArray, Decimal128Array, make_array};
+use arrow::buffer::{BooleanBuffer, Buffer as HostBuffer, NullBuffer};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Decimal128Type};
 
-/// An array's values and validity, starting at its first row.
-fn host_buffers(array: &ArrayRef, bits: usize) -> (Buffer, Option<Buffer>) {
-    let values = match array.as_boolean_opt() {
-        Some(booleans) => booleans.values().sliced(),
-        None => {
-            let data = array.to_data();
-            data.buffers()[0].slice(data.offset() * bits / 8)
+use super::{Batch, Column, DeviceColumn, Unfilled, bytes_for, device_bits, texts};
+use crate::gpu::{Buffer, Gpu};
+use crate::program::is_text;
+use crate::{Device, Error, Result};
+
+/// What is to be uploaded, and where to.
+type Copies = Vec<(HostBuffer, Arc<Buffer>)>;
+
+/// The values of an array of a fixed width, starting at its first row, as the device has them.
+pub(crate) fn fixed_values(array: &dyn Array) -> Result<HostBuffer> {
+    let (data, bits) = (array.to_data(), device_bits(array.data_type()).unwrap_or_default());
+    let values = match (array.as_boolean_opt(), array.as_primitive_opt::<Decimal128Type>()) {
+        (Some(booleans), _) => booleans.values().sliced(),
+        (_, Some(decimals)) if bits == 64 => {
+            let too_long = |_| Error::Data(format!("a value has more digits than its type, {}", array.data_type()));
+            let narrow = decimals.iter().map(|value| i64::try_from(value.unwrap_or(0)).map_err(too_long));
+            HostBuffer::from_vec(narrow.collect::<Result<Vec<_>>>()?)
         }
+        _ => data.buffers()[0].slice(data.offset() * bits / 8),
     };
-    let trim = |buffer: Buffer, bits: usize| buffer.slice_with_length(0, (array.len() * bits).div_ceil(8));
-    let nulls = array.nulls().filter(|nulls| nulls.null_count() > 0);
-    let validity = nulls.map(|nulls| trim(nulls.inner().sliced(), 1));
-    (trim(values, bits), validity)
+    Ok(values.slice_with_length(0, (array.len() * bits).div_ceil(8)))
+}
+
+fn send(gpu: &Gpu, bytes: HostBuffer, copies: &mut Copies) -> Result<Arc<Buffer>> {
+    let buffer = Arc::new(gpu.allocate(bytes.len().next_multiple_of(4))?);
+    copies.push((bytes, buffer.clone()));
+    Ok(buffer)
+}
+
+/// The strings' views. Their long ones go to a new heap.
+fn send_texts(gpu: &Gpu, array: &dyn Array, heaps: &mut Vec<Arc<Buffer>>, copies: &mut Copies) -> Result<Arc<Buffer>> {
+    let (views, bytes) = texts::pack(array, |size| {
+        heaps.extend((size > 0).then(|| gpu.allocate(size).map(Arc::new)).transpose()?);
+        Ok(heaps.last().map_or(0, |heap| heap.address()))
+    })?;
+    copies.extend(heaps.last().map(|heap| (HostBuffer::from_vec(bytes), heap.clone())));
+    send(gpu, HostBuffer::from_vec(views), copies)
+}
+
+fn send_column(gpu: &Gpu, array: &ArrayRef, bits: usize, copies: &mut Copies) -> Result<DeviceColumn> {
+    let mut heaps = Vec::new();
+    // A small slice of a large dictionary is better without it.
+    let dictionary = array.as_any_dictionary_opt().filter(|dictionary| dictionary.values().len() <= array.len());
+    let (bits, values, entries) = match dictionary {
+        Some(dictionary) => {
+            let positions = send(gpu, fixed_values(&cast(dictionary.keys(), &DataType::UInt32)?)?, copies)?;
+            (32, positions, Some(send_texts(gpu, dictionary.values(), &mut heaps, copies)?))
+        }
+        None if is_text(array.data_type()) => (bits, send_texts(gpu, array, &mut heaps, copies)?, None),
+        None => (bits, send(gpu, fixed_values(array)?, copies)?, None),
+    };
+    let nulls = array.logical_nulls().filter(|nulls| nulls.null_count() > 0);
+    let bitmap =
+        |nulls: NullBuffer| send(gpu, nulls.inner().sliced().slice_with_length(0, array.len().div_ceil(8)), copies);
+    let validity = nulls.map(bitmap).transpose()?;
+    Ok(DeviceColumn { data_type: array.data_type().clone(), bits, values, validity, entries, heaps })
+}
+
+impl DeviceColumn {
+    /// The buffers that hold some rows, each with its first byte and its number of bytes.
+    fn parts(&self, gpu: &Gpu, first: usize, rows: usize) -> Result<Vec<(Arc<Buffer>, usize, usize)>> {
+        let part = |buffer: &Arc<Buffer>, bits: usize| (buffer.clone(), first * bits / 8, bytes_for(rows, bits));
+        let mut parts = Vec::from_iter(self.validity.iter().map(|bitmap| part(bitmap, 1)));
+        match is_text(&self.data_type) {
+            true => parts.extend(self.packed(gpu, first, rows)?.map(|buffer| (buffer.clone(), 0, buffer.bytes()))),
+            false => parts.push(part(&self.values, self.bits)),
+        }
+        Ok(parts)
+    }
+
+    /// From the contents of its [`DeviceColumn::parts`].
+    fn array(&self, rows: usize, mut next: impl FnMut() -> HostBuffer) -> Result<ArrayRef> {
+        let nulls = self.validity.as_ref().map(|_| NullBuffer::new(BooleanBuffer::new(next(), 0, rows)));
+        let (data_type, values) = (self.data_type.clone(), next());
+        Ok(match data_type {
+            DataType::Decimal128(..) if self.bits == 64 => {
+                let wide = values.typed_data::<i64>().iter().map(|&value| i128::from(value));
+                Arc::new(Decimal128Array::new(wide.collect(), nulls).with_data_type(data_type))
+            }
+            _ if is_text(&data_type) => texts::unpack(values, next(), nulls, &data_type)?,
+            _ => make_array(ArrayData::builder(data_type).len(rows).add_buffer(values).nulls(nulls).build()?),
+        })
+    }
 }
 
 impl Batch {
@@ -27,14 +97,9 @@ impl Batch {
     pub fn upload(mut self, gpu: &Gpu) -> Result<Batch> {
         let mut copies = Vec::new();
         for column in &mut self.columns {
-            let (Column::Host(array), Some(bits)) = (&*column, device_bits(column.data_type())) else {
-                continue;
-            };
-            let (values, validity) = host_buffers(array, bits);
-            let on_device = DeviceColumn::allocate(gpu, array.data_type(), self.rows, validity.is_some())?;
-            copies.push((values, on_device.values.clone()));
-            copies.extend(validity.zip(on_device.validity.clone()));
-            *column = Column::Device(on_device);
+            if let (Column::Host(array), Some(bits)) = (&*column, device_bits(column.data_type())) {
+                *column = Column::Device(send_column(gpu, array, bits, &mut copies)?);
+            }
         }
         let copies: Vec<_> = (copies.iter()).map(|(from, to)| (from.as_slice(), &**to)).collect();
         gpu.upload(&copies)?;
@@ -48,28 +113,16 @@ impl Batch {
     /// Downloads `rows` rows from `first`, which must be a multiple of 32.
     pub fn download_rows(&self, gpu: &Gpu, first: usize, rows: usize) -> Result<Batch> {
         assert!(first.is_multiple_of(32) && first + rows <= self.rows);
-        let on_device = || self.columns.iter().filter_map(|c| c.device().ok());
-        let sources = || {
-            on_device().flat_map(|column| {
-                let validity = column.validity.as_deref().map(|bitmap| (bitmap, 1));
-                [(&*column.values, column.bits)].into_iter().chain(validity)
-            })
-        };
-        let mut landings: Vec<Unfilled> = sources().map(|(_, bits)| Unfilled::new(bytes_for(rows, bits))).collect();
-        let copies = sources().zip(&mut landings).map(|((from, bits), to)| (from, first * bits / 8, to.space()));
-        gpu.download(copies.collect())?;
+        let on_device = self.columns.iter().filter_map(|column| column.device().ok());
+        let parts = on_device.map(|column| column.parts(gpu, first, rows)).collect::<Result<Vec<_>>>()?.concat();
+        let mut landings: Vec<Unfilled> = parts.iter().map(|part| Unfilled::new(part.2)).collect();
+        gpu.download(parts.iter().zip(&mut landings).map(|(part, to)| (&*part.0, part.1, to.space())).collect())?;
         // SAFETY: the download wrote every byte.
         let mut landed = landings.into_iter().map(|to| unsafe { to.finish() });
 
         let arrays = self.columns.iter().map(|column| match column {
             Column::Host(array) => Ok(array.slice(first, rows)),
-            Column::Device(column) => {
-                let data = ArrayData::builder(column.data_type.clone())
-                    .len(rows)
-                    .add_buffers(landed.next())
-                    .null_bit_buffer(column.validity.as_ref().and_then(|_| landed.next()));
-                Ok(make_array(data.build()?))
-            }
+            Column::Device(column) => column.array(rows, || landed.next().unwrap_or_default()),
         });
         Ok(Batch::of_arrays(rows, arrays.collect::<Result<Vec<_>>>()?))
     }

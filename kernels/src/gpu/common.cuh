@@ -9,6 +9,8 @@ typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned u32;
 typedef unsigned long long u64;
+typedef __int128 i128;
+typedef unsigned __int128 u128;
 typedef float f32;
 typedef double f64;
 
@@ -47,15 +49,20 @@ template <class T> INLINE T warp_sum(T value) {
     return value;
 }
 
-// The sum of `value` over the block's earlier threads. Every thread must call it.
-template <int THREADS> INLINE u32 sum_before(u32 value, u32& total) {
-    __shared__ u32 warp_totals[THREADS / WARP];
-    u32 running = value;
+// The sum of `value` over this lane and the earlier ones.
+template <class T> INLINE T warp_running_sum(T value) {
 #pragma unroll
     for (int distance = 1; distance < WARP; distance *= 2) {
-        u32 earlier = __shfl_up_sync(ALL_LANES, running, distance);
-        if (lane_id() >= distance) running += earlier;
+        T earlier = __shfl_up_sync(ALL_LANES, value, distance);
+        if (lane_id() >= distance) value += earlier;
     }
+    return value;
+}
+
+// The sum of `value` over the block's earlier threads. Every thread must call it.
+template <int THREADS, class T> INLINE T sum_before(u64 wide_value, T& total) {
+    __shared__ T warp_totals[THREADS / WARP];
+    T value = wide_value, running = warp_running_sum(value);
     __syncthreads();
     if (lane_id() == WARP - 1) warp_totals[warp_id()] = running;
     __syncthreads();
@@ -71,3 +78,28 @@ template <int THREADS> INLINE u32 sum_before(u32 value, u32& total) {
 INLINE u32 low_bits(i64 count) { return count >= 32 ? ~0u : count <= 0 ? 0 : (1u << count) - 1; }
 
 INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// The first of `count` positions for which `is_below` is false. It is true for all before, and for none after.
+template <class T, class Test> INLINE T first_not_below(T count, Test is_below) {
+    T low = 0;
+    for (T high = count; low < high;) {
+        T middle = low + (high - low) / 2;
+        if (is_below(middle))
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+// For kernels with a thread for each item, which `Gpu::for_each` starts.
+INLINE i64 thread_number() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+// Without a bitmap, every bit is set.
+INLINE bool bit_at(const u32* bitmap, u64 row) { return !bitmap || __ldg(bitmap + row / 32) >> row % 32 & 1; }
+
+// The whole warp writes one word, of the rows from its first lane's on.
+INLINE void store_bit(u32* bitmap, i64 row, i64 rows, bool bit) {
+    u32 word = __ballot_sync(ALL_LANES, bit && row < rows);
+    if (lane_id() == 0 && row < rows) bitmap[row / 32] = word;
+}

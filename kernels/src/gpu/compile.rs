@@ -15,11 +15,16 @@ use super::driver::{Handle, cuda};
 use crate::{Error, Result};
 
 /// What a `.cu` file may `#include`, besides "generated.cuh".
-const HEADERS: [(&str, &str); 6] = [
+const HEADERS: [(&str, &str); 11] = [
+    ("text.cuh", include_str!("../column/text.cuh")),
+    ("strings.cuh", include_str!("../program/codegen/strings.cuh")),
+    ("decimals.cuh", include_str!("../program/codegen/decimals.cuh")),
+    ("times.cuh", include_str!("../program/codegen/times.cuh")),
+    ("keys.cuh", include_str!("../relational/keys.cuh")),
     ("test.cuh", include_str!("../program/forest/test.cuh")),
     ("rows.cuh", include_str!("../trees/gpu/rows.cuh")),
     ("common.cuh", include_str!("common.cuh")),
-    ("cell.cuh", include_str!("../program/cell.cuh")),
+    ("cell.cuh", include_str!("../program/codegen/cell.cuh")),
     ("loader.cuh", include_str!("../program/loader.cuh")),
     ("fragment.cuh", include_str!("../passes/fragment.cuh")),
 ];
@@ -61,6 +66,11 @@ impl Grid {
     pub fn new(blocks: usize, threads: usize) -> Grid {
         Grid { blocks, threads, shared_bytes: 0 }
     }
+
+    /// A thread for each item.
+    pub fn each(items: usize) -> Grid {
+        Grid::new(items.div_ceil(256), 256)
+    }
 }
 
 impl Gpu {
@@ -84,7 +94,8 @@ impl Gpu {
         let properties = self.properties();
         let architecture = format!("--gpu-architecture=sm_{}", properties.capability);
         // Fused multiply-adds would change SQL's results, so kernels spell out those they want.
-        let options = [&architecture, "--std=c++17", "--fmad=false", "--device-as-default-execution-space"];
+        let options =
+            [&architecture, "--std=c++17", "--fmad=false", "--device-int128", "--device-as-default-execution-space"];
         let identity = ((source.text, generated, HEADERS, options), (&properties.name, properties.driver_version));
         let key = blake3::hash(format!("{identity:?}").as_bytes());
         let cache = DiskCache::of_user();
@@ -129,6 +140,17 @@ impl Gpu {
             }
         }
         Ok(())
+    }
+
+    /// Queues a kernel of fixed source with a thread for each of `count` items. That is its first parameter.
+    ///
+    /// # Safety
+    /// As for [`Gpu::launch`].
+    pub(crate) unsafe fn for_each(&self, source: Source, name: &CStr, count: usize, arguments: &[u64]) -> Result<()> {
+        // SAFETY: the caller vouches for the arguments.
+        unsafe {
+            self.launch(self.kernel(source, "", name)?, Grid::each(count), &[&[count as u64], arguments].concat())
+        }
     }
 
     /// Queues a kernel. Every parameter of every kernel is eight bytes wide.

@@ -13,7 +13,7 @@ use super::driver::{Context, Stream, check, cuda};
 use crate::{Error, Result};
 
 /// Kernels load whole vectors, so they may read this far past the last element.
-const PADDING: usize = 32;
+const PADDING: usize = 64;
 /// The driver takes from 5 to 100 µs for an allocation, which is as long as a kernel takes on a
 /// buffer of this size. Such buffers are kept for the next request of the same size.
 const MOST_SPARE_BYTES: usize = 16 << 20;

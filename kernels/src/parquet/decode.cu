@@ -12,8 +12,9 @@ constexpr u64 NANOSECONDS_A_DAY = 86400000000000ull;
 // See parcel.rs and runs.rs.
 struct Tile {
     u64 values, dictionary, to_values, to_validity, to_row, validity, runs;
-    u32 run_count, run_bits, rows, first_value, dictionary_size, stored_bits, to_bits, chunk;
+    u32 run_count, run_bits, rows, first_value, dictionary_size, stored_bits, to_bits, chunk, conversion, first_entry;
 };
+enum Conversion { None, SignExtended, BigEndian, Position };
 struct Run {
     u32 start, payload;
 };
@@ -25,11 +26,19 @@ INLINE u32 word_at(u64 address, u64 bit) {
     return __funnelshift_r(__ldg(words), __ldg(words + 1), u32(bit % 32));
 }
 
-INLINE u64 plain_value(u64 address, u32 bits, u32 position) {
-    u64 bit = u64(position) * bits, value = word_at(address, bit);
+INLINE i128 plain_value(const Tile& tile, u64 address, u32 position) {
+    u64 bits = tile.stored_bits, bit = position * bits;
+    if (tile.conversion == BigEndian) {
+        const u8* bytes = reinterpret_cast<const u8*>(address) + bit / 8;
+        u128 value = i8(bytes[0]);
+        for (u32 at = 1; at < bits / 8; at++) value = value << 8 | bytes[at];
+        return value;
+    }
+    u64 value = word_at(address, bit);
+    if (tile.conversion == SignExtended) return i32(value);
     if (bits >= 64) value |= u64(word_at(address, bit + 32)) << 32;
     if (bits == 96) value += u64(i32(word_at(address, bit + 64)) - JULIAN_DAY_OF_1970) * NANOSECONDS_A_DAY;
-    return value;
+    return bits == 128 ? u128(reinterpret_cast<const u64*>(address)[2 * position + 1]) << 64 | value : i128(i64(value));
 }
 
 INLINE u32 value_in_runs(const Tile& tile, const Run* __restrict__ runs, u32 position) {
@@ -66,17 +75,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(const Tile* __restr
 #pragma unroll 4
     for (u32 group = warp_id(); group * 32 < tile.rows; group += THREADS / WARP) {
         u32 row = group * 32 + lane_id(), position = values_before[group] + __popc(valid[group] & low_bits(lane_id()));
-        u64 value = 0;
+        i128 value = 0;
         if (valid[group] >> lane_id() & 1) {
             if (tile.run_count == 0)
-                value = plain_value(tile.values, tile.stored_bits, position);
+                value = plain_value(tile, tile.values, position);
             else {
-                value = value_in_runs(tile, runs, position);
-                if (tile.dictionary && value >= tile.dictionary_size)
-                    atomicMin(fault, tile.chunk);
+                value = position = value_in_runs(tile, runs, position);
+                if ((tile.dictionary || tile.conversion == Position) && position >= tile.dictionary_size)
+                    atomicMin(fault, tile.chunk), value = 0;
+                else if (tile.conversion == Position)
+                    value = position + tile.first_entry;
                 else if (tile.dictionary)
-                    value = plain_value(tile.dictionary, tile.stored_bits, value);
+                    value = plain_value(tile, tile.dictionary, position);
             }
+            if (tile.to_bits == 64 && value != i64(value)) atomicMin(fault, tile.chunk);
         }
         u64 to = tile.to_row + row;
         if (tile.to_bits == 1) {
@@ -87,7 +99,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(const Tile* __restr
                 reinterpret_cast<u32*>(tile.to_values)[to] = value;
             else if (tile.to_bits == 64)
                 reinterpret_cast<u64*>(tile.to_values)[to] = value;
-            else if (tile.to_bits == 16)
+            else if (tile.to_bits == 128)
+ reinterpret_cast<i128*>(tile.to_values)[to] = value;
+ else if (tile.to_bits == 16)
                 reinterpret_cast<u16*>(tile.to_values)[to] = value;
             else
                 reinterpret_cast<u8*>(tile.to_values)[to] = value;

@@ -15,7 +15,6 @@ use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, ParquetMetaDataReader};
 use parquet::file::reader::{ChunkReader, Length};
 
-use crate::column::device_bits;
 use crate::{Error, Result};
 
 /// Page headers are read through a buffer of this size.
@@ -100,8 +99,9 @@ impl ParquetFile {
 
     /// The most list elements or string bytes in one of the columns that need 32-bit offsets.
     pub(super) fn host_values(&self, row_group: usize, schema: &Schema) -> usize {
-        let has_offsets =
-            |t: &DataType| device_bits(t).is_none() && !matches!(t, DataType::Utf8View | DataType::BinaryView);
+        let has_offsets = |t: &DataType| {
+            !t.is_primitive() && !matches!(t, DataType::Boolean | DataType::Utf8View | DataType::BinaryView)
+        };
         let fields = schema.fields().iter().filter(|field| has_offsets(field.data_type()));
         let sizes = fields.flat_map(|field| self.chunks(row_group, field.name())).map(|chunk| {
             let bytes = chunk.unencoded_byte_array_data_bytes().unwrap_or(chunk.uncompressed_size());

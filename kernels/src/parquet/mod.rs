@@ -1,5 +1,6 @@
 //! Reads local Parquet files into batches, in parallel over row groups and columns.
 
+mod chunk;
 mod codec;
 mod device;
 mod file;
@@ -8,6 +9,7 @@ mod host;
 mod pages;
 mod parcel;
 mod runs;
+mod texts;
 
 use std::ops::Range;
 use std::sync::Arc;

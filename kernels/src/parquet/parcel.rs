@@ -16,6 +16,16 @@ const PAGES_BYTES: usize = SLOT_BYTES - NOTES_BYTES;
 const ALIGNMENT: usize = 16;
 pub(super) const ALL_VALID: u64 = u64::MAX;
 
+/// What becomes of a stored value.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Conversion {
+    None,
+    SignExtended,
+    BigEndian,
+    /// It stays a position in the dictionary.
+    Position,
+}
+
 /// Some rows of one page: the work of one block. `decode.cu` has the same struct.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -41,6 +51,10 @@ pub(super) struct Tile {
     pub to_bits: u32,
     /// What the kernel reports if a position is outside the dictionary.
     pub chunk: u32,
+
+    pub conversion: u32,
+    /// For `Conversion::Position`, what is added.
+    pub first_entry: u32,
 }
 
 /// A page's place on the device. The memory lasts as long as any copy of this.
@@ -98,6 +112,33 @@ impl<'a> Parcel<'a> {
         let seen = fill(&mut self.lane.slot()[self.filled..self.filled + bytes])?;
         self.filled += bytes.next_multiple_of(ALIGNMENT);
         Ok((placed, seen))
+    }
+
+    /// Has the bytes copied to `to`, where there must be room for them in whole words.
+    pub fn add_copy(&mut self, bytes: &[u8], to: u64) -> Result<()> {
+        let (from, words) = (self.add_bytes(bytes)?.address, bytes.len().div_ceil(8));
+        for first in (0..words).step_by(TILE_ROWS) {
+            let (values, to_values, rows) =
+                (from + 8 * first as u64, to + 8 * first as u64, TILE_ROWS.min(words - first) as u32);
+            self.add_tile(Tile {
+                values,
+                to_values,
+                rows,
+                validity: ALL_VALID,
+                stored_bits: 64,
+                to_bits: 64,
+                ..Tile::default()
+            });
+        }
+        Ok(())
+    }
+
+    pub fn add_bytes(&mut self, bytes: &[u8]) -> Result<Placed> {
+        let copy = |to: &mut [u8]| {
+            to.copy_from_slice(bytes);
+            Ok(())
+        };
+        Ok(self.add_page(bytes.len(), copy)?.0)
     }
 
     /// Keeps a page alive until this parcel's tiles are decoded.

@@ -10,9 +10,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Features, Partial, Pass};
 use crate::Result;
+use crate::column::Batch;
 use crate::dataset::Shard;
 use crate::gpu::{Gpu, Grid, source};
 use crate::program::Functions;
+use crate::relational::{Aggregation, Function, Measure, Site};
 
 const THREADS: usize = 256;
 const BLOCK_ROWS: usize = 16_384;
@@ -45,6 +47,19 @@ impl Partial for Counts {
 #[derive(Serialize, Deserialize)]
 pub struct Distinct(pub Features);
 
+impl Distinct {
+    fn of_texts(&self, site: Site, batch: &Batch) -> Result<Counts> {
+        let count =
+            Measure { function: Function::Count, arguments: vec![0], distinct: false, returns: DataType::Int64 };
+        let groups = Aggregation { keys: 1, measures: vec![count] }.run(site, None, &self.0.program, batch.clone())?;
+        let found = groups.download(site.gpu)?.arrays()?;
+        let counts = found[0].as_string_view().iter().zip(found[1].as_primitive::<Int64Type>().values());
+        let texts: HashMap<_, _, _> =
+            counts.filter_map(|(text, &count)| Some((text?.to_owned(), count as u64))).collect();
+        Ok(Counts { nulls: batch.rows as u64 - texts.values().sum::<u64>(), texts, ..Counts::default() })
+    }
+}
+
 impl Pass for Distinct {
     type Partial = Counts;
 
@@ -54,8 +69,7 @@ impl Pass for Distinct {
 
     fn on_gpu(&self, gpu: &Gpu, functions: &dyn Functions, shard: &mut Shard) -> Result<Counts> {
         if *self.0.program.output_type(0) != DataType::Int64 {
-            // Strings stay on the host, where `Dataset::features` has made a column of them.
-            return self.on_cpu(functions, shard);
+            return self.of_texts(Site { gpu, functions }, &shard.batch);
         }
         let loader = self.0.loader(gpu, functions, &shard.batch)?;
         let kernel = loader.kernel(source!("distinct.cu"), "", c"count_keys")?;

@@ -3,14 +3,15 @@
 //! the steps between numbers and the types that stay on the host.
 
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 
 use super::codegen::{Words, expression};
 use super::loader::Loader;
-use super::{Functions, Graph, NodeId, NodeMap, Op, Program, cpu, is_text};
+use super::{Functions, Graph, NodeId, NodeMap, Op, Program, cpu, is_plain, is_text};
 use crate::column::{Batch, Column, DeviceColumn, device_bits};
-use crate::gpu::{Gpu, Grid, source};
+use crate::gpu::{Buffer, Gpu, Grid, source};
 use crate::{Error, Result};
 
 const THREADS: usize = 256;
@@ -29,6 +30,13 @@ impl Graph {
         matches!(self[id].op, Op::Input(_) | Op::Output(_)) || self.is_on_host(id)
     }
 
+    /// Whether kernels compute the nodes from the columns alone, so that a row can be left out as they do.
+    pub(crate) fn can_be_masked(&self, roots: &[NodeId]) -> bool {
+        self.reachable(roots, |_| false)
+            .into_iter()
+            .all(|id| self.column(id).is_some() || !(self.is_barrier(id) || self.makes_text(id)))
+    }
+
     /// Whether a host node only reads a source's values or spells out a result, which is no
     /// fall-back to the CPU.
     fn only_converts(&self, id: NodeId) -> bool {
@@ -37,12 +45,9 @@ impl Graph {
             Op::Cast(_) => {
                 let (from, to) = (self.data_type(node.args[0]), &node.data_type);
                 let unpacks = from.is_numeric() || matches!(from, DataType::Dictionary(..));
-                match is_text(from) {
-                    true => is_text(to),
-                    false => (unpacks && device_bits(to).is_some()) || from.is_null(),
-                }
+                (unpacks && is_plain(to)) || from.is_null()
             }
-            Op::Input(_) | Op::Literal(_) | Op::Category(_) | Op::Pick(_) => true,
+            Op::Input(_) | Op::Literal(_) | Op::Subquery(_) | Op::Pick(_) => true,
             Op::Element { .. } | Op::List => true,
             _ => false,
         }
@@ -110,13 +115,25 @@ impl<'a> Run<'a> {
         let unknown = |id: &NodeId| !self.known.contains_key(id);
         let unknown: Vec<NodeId> = nodes.iter().copied().filter(unknown).collect();
         if !unknown.is_empty() {
-            let columns = write_rows(self.gpu, &self.loader(&unknown)?)?;
+            let columns = write_rows(self.gpu, &self.any_loader(&unknown)?)?;
             self.known.extend(unknown.into_iter().zip(columns));
         }
         Ok(nodes.iter().map(|id| self.known[id].clone()).collect())
     }
 
+    /// For a kernel that has no room for new strings: outputs that make any become columns first.
     pub fn loader(&mut self, nodes: &[NodeId]) -> Result<Loader<'a>> {
+        let graph = self.graph;
+        let makes_text = |roots: &[NodeId]| {
+            graph.reachable(roots, |id| graph.is_barrier(id)).into_iter().any(|id| graph.makes_text(id))
+        };
+        if makes_text(nodes) {
+            self.columns(&Vec::from_iter(nodes.iter().copied().filter(|&id| makes_text(&[id]))))?;
+        }
+        self.any_loader(nodes)
+    }
+
+    fn any_loader(&mut self, nodes: &[NodeId]) -> Result<Loader<'a>> {
         let barriers = self.pass_barriers(nodes)?;
         let columns = barriers.iter().map(|id| self.known[id].clone()).collect();
         let program = (self.graph).extract(nodes, |id| barriers.binary_search(&id).ok());
@@ -127,8 +144,9 @@ impl<'a> Run<'a> {
     /// Makes columns of the nearest barriers below `nodes`, and returns them in order.
     fn pass_barriers(&mut self, nodes: &[NodeId]) -> Result<Vec<NodeId>> {
         let graph = self.graph;
-        let mut barriers = graph.reachable(nodes, |id| graph.is_barrier(id));
-        barriers.retain(|&id| graph.is_barrier(id));
+        let is_barrier = |id| graph.is_barrier(id) || self.known.contains_key(&id);
+        let mut barriers = graph.reachable(nodes, is_barrier);
+        barriers.retain(|&id| is_barrier(id));
         let (mut outputs, mut on_host) = (NodeMap::default(), Vec::new());
         for &id in &barriers {
             let node = &graph[id];
@@ -180,14 +198,29 @@ impl<'a> Run<'a> {
 
 fn write_rows(gpu: &Gpu, outputs: &Loader) -> Result<Vec<Column>> {
     let rows = outputs.rows();
-    let columns: Vec<DeviceColumn> = (outputs.types())
+    let mut columns: Vec<DeviceColumn> = (outputs.types())
         .map(|(data_type, nullable)| DeviceColumn::allocate(gpu, data_type, rows, nullable))
         .collect::<Result<_>>()?;
     let addresses: Vec<[u64; 2]> = columns.iter().map(DeviceColumn::addresses).collect();
     let addresses = gpu.put(addresses.as_flattened())?;
     let kernel = outputs.kernel(source!("rows.cu"), "", c"write_rows")?;
     let grid = Grid::new(rows.div_ceil(BLOCK_ROWS) * columns.len(), THREADS);
-    // SAFETY: there is a column of `rows` for each output.
-    unsafe { outputs.launch(kernel, grid, &outputs.whole(), &[addresses.address()])? };
+    // SAFETY: there is a column of `rows` for each output, and the arena has the room that it says.
+    let launch = || unsafe { outputs.launch(kernel, grid, &outputs.whole(), &[addresses.address()]) };
+    let (mut outcome, mut heap) = (launch(), None::<Arc<Buffer>>);
+    // A run that lacks room says how much it wanted, but for strings made of those that it could not make.
+    while let Some(arena) = &outputs.arena
+        && let wanted = gpu.get::<u64>(arena)?[0] as usize
+        && wanted > heap.as_ref().map_or(0, |heap| heap.bytes())
+    {
+        let size = if heap.take().is_some() { 2 * wanted } else { wanted };
+        gpu.write(arena, &[0, size as u64, heap.insert(gpu.allocate(size)?.into()).address()])?;
+        outcome = launch();
+    }
+    outcome?;
+    for (output, column) in columns.iter_mut().enumerate().filter(|(_, column)| is_text(&column.data_type)) {
+        column.hold(&outputs.heaps(output));
+        column.hold(heap.as_slice());
+    }
     Ok(columns.into_iter().map(Column::Device).collect())
 }

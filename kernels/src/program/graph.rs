@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ahash::RandomState;
-use arrow::array::{Array, ArrayRef};
+use arrow::array::{Array, ArrayRef, new_null_array};
 use arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
 
@@ -114,6 +114,12 @@ impl Graph {
         self.add(Op::If, &[condition, then, otherwise], data_type)
     }
 
+    /// NULL where the condition does not hold.
+    pub fn only_if(&mut self, condition: NodeId, value: NodeId) -> NodeId {
+        let null = self.literal(new_null_array(self.data_type(value), 1));
+        self.choose(condition, value, null)
+    }
+
     pub fn dense(&mut self, dense: Dense, inputs: &[NodeId]) -> Vec<NodeId> {
         self.outputs(Op::Dense(Arc::new(dense)), inputs)
     }
@@ -199,11 +205,11 @@ impl Graph {
     }
 
     /// Whether a node can be NULL, given whether each of its arguments can.
-    pub(super) fn can_be_null(&self, id: NodeId, args: &[bool]) -> bool {
+    pub(crate) fn can_be_null(&self, id: NodeId, args: &[bool]) -> bool {
         match &self[id].op {
             Op::Literal(value) => value.0.logical_null_count() > 0,
-            Op::Cast(CastMode::Null) | Op::FloatKey => true,
-            Op::Call(name) if &**name == "nullif" => true,
+            Op::Cast(CastMode::Null) | Op::FloatKey | Op::Subquery(_) => true,
+            Op::Call(name) if matches!(&**name, "nullif" | "date_part") => true,
             Op::Compare(Comparison::Distinct | Comparison::NotDistinct) => false,
             Op::IsNull | Op::Indicator(_) => false,
             Op::Scale(scale) if scale.fill.is_some() => false,

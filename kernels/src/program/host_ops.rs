@@ -28,6 +28,7 @@ pub(super) fn apply(node: &Node, args: &[Operand], rows: usize, functions: &dyn 
     let to = &node.data_type;
     Ok(match &node.op {
         Op::Literal(value) => value.0.clone(),
+        Op::Subquery(value) => (value.0)()?,
         Op::Arithmetic(how) => arithmetic(*how, &args[0], &args[1])?,
         Op::Compare(how) => Arc::new(compare(*how, &args[0], &args[1])?),
         Op::And => Arc::new(boolean::and_kleene(column(0)?.as_boolean(), column(1)?.as_boolean())?),

@@ -5,7 +5,9 @@
 // shape after shape, so a run of like columns is a loop, and the code does not depend on their count.
 // A thread loads four consecutive rows in one access, and several such loads before it uses any.
 #pragma once
-#include "cell.cuh"
+#include "decimals.cuh"
+#include "strings.cuh"
+#include "times.cuh"
 
 // A thread's four rows. Past the end it reads row 0 instead, so that warps stay together. A kernel that
 // will come to the rows `ahead` of these can have them brought into cache now.
@@ -15,6 +17,13 @@ struct Rows {
     INLINE Rows(i64 row, i64 end, u32 ahead = 0)
         : first(row < end ? row : 0), live(low_bits(min(end - row, 4ll))), ahead(row + ahead < end ? ahead : 0) {}
     INLINE bool has(int i) const { return live >> i & 1; }
+    // Only those of the rows whose bit is set.
+    INLINE Rows among(const u32* mask) const {
+        Rows kept = *this;
+        if (mask) kept.live &= __ldg(mask + first / 32) >> first % 32;
+        if (mask && !kept.live) kept.first = 0;
+        return kept;
+    }
 };
 
 // Four rows of a column.
@@ -41,7 +50,10 @@ template <class T> INLINE Loaded<T> load_column(u64 address, Rows rows) {
         values = bit_cast<Quad<T>>(__ldg(reinterpret_cast<const uint2*>(first)));
     else if constexpr (sizeof(T) == 4)
         values = bit_cast<Quad<T>>(__ldg(reinterpret_cast<const uint4*>(first)));
-    else {
+    else if constexpr (sizeof(T) == 16) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) values.at[i] = bit_cast<T>(__ldg(reinterpret_cast<const uint4*>(first) + i));
+    } else {
         const ulonglong2* halves = reinterpret_cast<const ulonglong2*>(first);
         ulonglong2 low = __ldg(halves), high = __ldg(halves + 1);
         values = {bit_cast<T>(low.x), bit_cast<T>(low.y), bit_cast<T>(high.x), bit_cast<T>(high.y)};
@@ -50,6 +62,18 @@ template <class T> INLINE Loaded<T> load_column(u64 address, Rows rows) {
 }
 template <class T> INLINE Loaded<T> load_column(u64 address, u64 validity, Rows rows) {
     return {load_column<T>(address, rows).values, load_nibble(validity, rows.first)};
+}
+
+// A string that is NULL or not live is empty, since its view may point anywhere.
+template <bool HAS_ENTRIES> INLINE Loaded<Text> load_texts(u64 address, u64 entries, u32 valid, Rows rows) {
+    Loaded<Text> texts = {{}, valid};
+    Quad<u32> positions;
+    if (HAS_ENTRIES) positions = load_column<u32>(address, rows).values;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        if ((valid & rows.live) >> i & 1)
+            texts.values.at[i] = HAS_ENTRIES ? text_in(entries, 0, positions.at[i]) : text_in(address, 0, rows.first + i);
+    return texts;
 }
 
 // Defines Real, SHAPES, each Shape, for_each_shape, and the settings of the including kernel.
@@ -64,6 +88,15 @@ struct Panel {
     INLINE int entries() const { return header[SHAPES]; }
     template <class Shape> INLINE Words entry(int shape, int index) const {
         return {header.at + int(header[SHAPES + 1 + shape]) + index * Shape::WORDS};
+    }
+    // Which of the panel's outputs an entry is.
+    INLINE int position(int entry) const {
+        int found = 0;
+        for_each_shape([&](auto kind, int shape) INLINED {
+            if (entry >= first_entry(shape) && entry < first_entry(shape + 1))
+                found = this->entry<decltype(kind)>(shape, entry - first_entry(shape))[0];
+        });
+        return found;
     }
     INLINE void report(Rows rows, u32 faults) const {
         if (faults & rows.live) atomicMin(program, u64(rows.first + __ffs(faults & rows.live) - 1));
@@ -109,14 +142,15 @@ template <int STRIDE, class Sink> INLINE void read_across(Panel panel, int first
 }
 
 // The whole block calls sink(position, rows, cells) for one entry over the rows from `begin` to `end`.
-template <int THREADS, class Sink> INLINE void read_down(Panel panel, int entry, i64 begin, i64 end, Sink sink) {
+// Those that a `mask` leaves out are not live.
+template <int THREADS, class Sink> INLINE void read_down(Panel panel, int entry, i64 begin, i64 end, Sink sink, const u32* mask = nullptr) {
     for_each_shape([&](auto kind, int shape) INLINED {
         typedef decltype(kind) Shape;
         if (entry < panel.first_entry(shape) || entry >= panel.first_entry(shape + 1)) return;
         Words words = panel.entry<Shape>(shape, entry - panel.first_entry(shape));
 #pragma unroll 1
         for (i64 row = begin; row < end; row += Shape::DEPTH * THREADS * 4) {
-            auto rows_at = [&](int k) INLINED { return Rows(row + (k * THREADS + threadIdx.x) * 4, end); };
+            auto rows_at = [&](int k) INLINED { return Rows(row + (k * THREADS + threadIdx.x) * 4, end).among(mask); };
             typename Shape::Inputs inputs[Shape::DEPTH];
 #pragma unroll
             for (int k = 0; k < Shape::DEPTH; k++) inputs[k] = Shape::load(words, rows_at(k));

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::fmt::Write;
+use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 
 use super::codegen::{Words, c_type, expression, same_expression};
 use super::cpu::Evaluator;
 use super::gpu::Run;
-use super::{Functions, NodeId, Op, Program};
-use crate::column::Batch;
+use super::{Functions, NodeId, Op, Program, is_text};
+use crate::column::{Batch, device_bits};
 use crate::gpu::{Buffer, Gpu, Grid, Kernel, Source};
 use crate::{Device, Error, Result};
 
@@ -38,14 +39,16 @@ pub(crate) struct Loader<'a> {
     source: String,
     shapes: usize,
     entries: Vec<Entry>,
-    _tables: Vec<Buffer>,
+    tables: Vec<Arc<Buffer>>,
+    /// The `Arena` of strings.cuh, if any output needs it.
+    pub(super) arena: Option<Buffer>,
 }
 
 /// One panel of all the outputs, on the device, and all that it points to.
 pub(crate) struct ResidentProgram {
     pub words: Buffer,
     _batch: Batch,
-    _tables: Vec<Buffer>,
+    _tables: Vec<Arc<Buffer>>,
 }
 
 impl<'a> Loader<'a> {
@@ -57,6 +60,7 @@ impl<'a> Loader<'a> {
         // Sorted by their code, so that the order of the columns does not change the source.
         let mut shapes: BTreeMap<String, Vec<usize>> = BTreeMap::new();
         let (mut entries, mut tables) = (Vec::with_capacity(program.outputs.len()), Vec::new());
+        let mut arena = None;
         for run in program.outputs.chunk_by(|&a, &b| alike(&program, &batch, a, b)) {
             let (first, mut run_code) = (entries.len(), None);
             for &root in run {
@@ -64,7 +68,14 @@ impl<'a> Loader<'a> {
                 for (word, table) in &words.tables {
                     let table = gpu.put(table)?;
                     words.words[*word] = table.address();
-                    tables.push(table);
+                    tables.push(Arc::new(table));
+                }
+                for &word in &words.arenas {
+                    words.words[word] = match &arena {
+                        Some(arena) => arena,
+                        None => arena.insert(gpu.allocate_filled(3 * 8, 0)?),
+                    }
+                    .address();
                 }
                 run_code.get_or_insert(code);
                 entries.push(Entry { shape: 0, words: words.words, nullable });
@@ -84,7 +95,7 @@ impl<'a> Loader<'a> {
              template <class Visit> INLINE void for_each_shape(Visit visit) {{{visits} }}",
             shapes.len()
         );
-        Ok(Loader { gpu, functions, program, batch, source, shapes: shapes.len(), entries, _tables: tables })
+        Ok(Loader { gpu, functions, program, batch, source, shapes: shapes.len(), entries, tables, arena })
     }
 
     pub fn rows(&self) -> usize {
@@ -99,6 +110,13 @@ impl<'a> Loader<'a> {
     pub fn types(&self) -> impl Iterator<Item = (&DataType, bool)> {
         let numbered = self.entries.iter().enumerate();
         numbered.map(|(index, entry)| (self.program.output_type(index), entry.nullable))
+    }
+
+    /// All that an output's strings may point into, but for the arena.
+    pub(super) fn heaps(&self, output: usize) -> Vec<Arc<Buffer>> {
+        let read = self.program.graph.columns_read(&self.program.outputs[output..=output]);
+        let columns = read.into_iter().filter_map(|column| self.batch.columns[column].device().ok());
+        columns.flat_map(|column| &column.heaps).chain(&self.tables).cloned().collect()
     }
 
     /// The float type that holds every output.
@@ -148,7 +166,7 @@ impl<'a> Loader<'a> {
 
     /// For a kernel that runs many times on rows which an earlier pass has found free of faults.
     pub fn into_resident(self) -> Result<ResidentProgram> {
-        Ok(ResidentProgram { words: self.upload(&self.whole())?, _batch: self.batch, _tables: self._tables })
+        Ok(ResidentProgram { words: self.upload(&self.whole())?, _batch: self.batch, _tables: self.tables })
     }
 
     /// Where each shape's entries begin, by count and then by word; then the entries.
@@ -185,9 +203,12 @@ impl<'a> Loader<'a> {
 /// Whether two outputs are the same short chain of operations, each on its own column.
 fn alike(program: &Program, batch: &Batch, a: NodeId, b: NodeId) -> bool {
     let graph = &program.graph;
-    let has_nulls = |id| graph.column(id).map(|column| batch.columns[column].may_have_nulls());
+    let layout = |id| {
+        let column = batch.columns[graph.column(id)?].device().ok()?;
+        Some((column.validity.is_some(), column.bits))
+    };
     same_expression(&graph[a], &graph[b])
-        && has_nulls(a) == has_nulls(b)
+        && layout(a) == layout(b)
         && graph[a].args.iter().zip(&graph[b].args).all(|(&a, &b)| alike(program, batch, a, b))
 }
 
@@ -214,12 +235,24 @@ fn shape(program: &Program, batch: &Batch, root: NodeId, without_code: bool) -> 
             let t = c_type(&column.data_type).unwrap_or_default();
             let addresses = column.addresses().into_iter().filter(|&address| address != 0);
             let addresses: Vec<String> = addresses.map(|a| words.add("u64", &[a])).collect();
+            let entries = column.entries.as_ref().map(|entries| words.add("u64", &[entries.address()]));
             nullable.push(column.validity.is_some());
             if without_code {
                 continue;
             }
             let _ = write!(fields, " Loaded<{t}> c{number};");
-            loads.push(format!("load_column<{t}>({}, rows)", addresses.join(", ")));
+            loads.push(if is_text(&column.data_type) {
+                let valid =
+                    addresses.get(1).map_or("15".into(), |validity| format!("load_nibble({validity}, rows.first)"));
+                format!(
+                    "load_texts<{}>({}, {}, {valid}, rows)",
+                    entries.is_some(),
+                    addresses[0],
+                    entries.as_deref().unwrap_or("0")
+                )
+            } else {
+                format!("load_column<{t}>({}, rows)", addresses.join(", "))
+            });
             format!("in.c{number}[i]")
         } else {
             let numbers = node.args.iter().flat_map(|arg| order.iter().position(|id| id == arg));
@@ -235,7 +268,9 @@ fn shape(program: &Program, batch: &Batch, root: NodeId, without_code: bool) -> 
     if without_code {
         return Ok((String::new(), words, nullable[order.len() - 1]));
     }
-    let small = order.len() <= SMALL_SHAPE_NODES && loads.len() <= SMALL_SHAPE_COLUMNS;
+    let small = order.len() <= SMALL_SHAPE_NODES
+        && loads.len() <= SMALL_SHAPE_COLUMNS
+        && order.iter().all(|&id| device_bits(graph.data_type(id)) < Some(128));
     let code = format!(
         "enum {{ WORDS = {}, DEPTH = {} }};\n\
          struct Inputs {{{fields} }};\n\

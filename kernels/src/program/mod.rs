@@ -20,14 +20,16 @@ use arrow::array::{Array, ArrayRef, Datum};
 use arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
 
-pub use constant::Constant;
+pub use codegen::is_ordered;
+pub use constant::{Constant, Subquery};
 pub(crate) use dense::nearest;
 pub use dense::{Dense, DenseKind};
 pub use forest::{Branch, Explanation, Forest, MOST_TREE_DEPTH, Test, TreeNode, single_below};
 pub use graph::{Graph, Node, NodeId, NodeMap};
-pub use op::{Arithmetic, CastMode, Comparison, Keys, Op, Scale, float_of_key, is_text};
+pub use op::{Arithmetic, CastMode, Comparison, Keys, Op, Scale, float_of_key, is_plain, is_text, tick_nanoseconds};
 
 use crate::column::Batch;
+use crate::gpu::Gpu;
 use crate::{Device, Result};
 
 /// An argument of a function: a column, or one value that stands for every row.
@@ -67,8 +69,12 @@ impl Program {
     pub fn run(&self, runtime: &Runtime, batch: &Batch) -> Result<Batch> {
         match &runtime.device {
             Device::Cpu => cpu::run(self, &*runtime.functions, batch),
-            Device::Gpu(gpu) => gpu::run(self, gpu, &*runtime.functions, batch),
+            Device::Gpu(gpu) => self.on_gpu(gpu, &*runtime.functions, batch),
         }
+    }
+
+    pub(crate) fn on_gpu(&self, gpu: &Gpu, functions: &dyn Functions, batch: &Batch) -> Result<Batch> {
+        gpu::run(self, gpu, functions, batch)
     }
 
     pub fn output_type(&self, index: usize) -> &DataType {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, TimeUnit};
 use serde::{Deserialize, Serialize};
 
-use super::{Constant, Dense, Explanation, Forest};
+use super::{Constant, Dense, Explanation, Forest, Subquery};
 use crate::simd::Real;
 
 /// Model files hold these names and fields, and those of the types in them.
@@ -17,7 +17,7 @@ pub enum Op {
     Literal(Constant),
     /// On two integers or two floats of one type. Integers wrap, except in division.
     Arithmetic(Arithmetic),
-    /// On two values of one device type.
+    /// On two values of one type, which [`is_plain`].
     Compare(Comparison),
     /// Where the first argument decides the result, an error in the second is no error.
     And,
@@ -58,6 +58,8 @@ pub enum Op {
     /// Floats without NULLs in, Float64 columns out.
     Forest(Arc<Forest>),
     Shap(Explanation),
+    #[serde(skip)]
+    Subquery(Subquery),
 }
 
 impl Op {
@@ -169,6 +171,12 @@ pub fn float_of_key(key: i64) -> f64 {
     f64::from_bits(key.unsigned_abs()).copysign(key as f64)
 }
 
+/// Whether the type's arithmetic and comparisons are operations of their own, and not calls.
+pub fn is_plain(data_type: &DataType) -> bool {
+    use DataType::*;
+    data_type.is_integer() || matches!(data_type, Boolean | Float32 | Float64 | Date32 | Date64 | Timestamp(..))
+}
+
 pub fn is_text(data_type: &DataType) -> bool {
     match data_type {
         DataType::Dictionary(_, values) => is_text(values),
@@ -177,7 +185,7 @@ pub fn is_text(data_type: &DataType) -> bool {
 }
 
 /// How many nanoseconds one tick of a date or timestamp lasts.
-pub(super) fn tick_nanoseconds(data_type: &DataType) -> Option<i64> {
+pub fn tick_nanoseconds(data_type: &DataType) -> Option<i64> {
     Some(match data_type {
         DataType::Date32 => 86_400_000_000_000,
         DataType::Timestamp(TimeUnit::Second, _) => 1_000_000_000,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::new_null_array;
+use datafusion::arrow::array::{RecordBatch, new_null_array};
 use datafusion::arrow::datatypes::{DataType, Schema};
 use datafusion::common::DataFusionError;
 use datafusion::logical_expr::{Operator, Volatility};
@@ -10,9 +10,10 @@ use datafusion::physical_expr::expressions::{
     BinaryExpr, CaseExpr, CastExpr, Column, InListExpr, IsNotNullExpr, IsNullExpr, LikeExpr, Literal, NegativeExpr,
     NotExpr, TryCastExpr,
 };
+use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
 use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
-use warpframe_kernels::column::device_bits;
-use warpframe_kernels::program::{Arithmetic, CastMode, Comparison, Graph, NodeId, Op};
+
+use warpframe_kernels::program::{Arithmetic, CastMode, Comparison, Graph, NodeId, Op, Subquery, is_plain};
 
 use super::functions::OPERATORS;
 
@@ -70,6 +71,15 @@ impl<'a> Lowering<'a> {
             Ok(self.columns[column.index()])
         } else if let Some(literal) = expr.downcast_ref::<Literal>() {
             Ok(self.graph.literal(literal.value().to_array()?))
+        } else if expr.is::<ScalarSubqueryExpr>() {
+            let (subquery, nothing) = (expr.clone(), RecordBatch::new_empty(Arc::new(Schema::empty())));
+            let value = move || {
+                subquery
+                    .evaluate(&nothing)
+                    .and_then(|value| value.into_array(1))
+                    .map_err(|error| warpframe_kernels::Error::Function(Box::new(error)))
+            };
+            Ok(self.graph.add(Op::Subquery(Subquery(Arc::new(value))), &[], expr.data_type(self.schema)?))
         } else if let Some(binary) = expr.downcast_ref::<BinaryExpr>() {
             let (left, right) = (self.lower(binary.left())?, self.lower(binary.right())?);
             let schema = self.schema;
@@ -123,7 +133,7 @@ impl<'a> Lowering<'a> {
         returns: impl FnOnce() -> datafusion::common::Result<DataType>,
     ) -> Lowered {
         let operands = self.graph.data_type(left).clone();
-        let plain = operands == *self.graph.data_type(right) && device_bits(&operands).is_some();
+        let plain = operands == *self.graph.data_type(right) && is_plain(&operands);
         let (op, data_type) = match (arithmetic(operator), comparison(operator), operator) {
             (Some(how), ..) if plain && operands.is_numeric() => (Op::Arithmetic(how), operands),
             (_, Some(how), _) if plain => (Op::Compare(how), DataType::Boolean),

@@ -24,7 +24,7 @@ use warpframe_kernels::column::Batch;
 use warpframe_kernels::program::Runtime;
 use warpframe_kernels::watch::CancelOnDrop;
 
-use super::{Batches, Demand, Download, Flow, Input, Operator, Run, transfers};
+use super::{Batches, Demand, Download, Flow, Input, Operator, Run, SecondChoice, relational, transfers};
 use crate::expressions::SessionFunctions;
 use crate::external;
 use crate::scope::Scope;
@@ -32,10 +32,11 @@ use crate::scope::Scope;
 #[derive(Clone, Debug)]
 pub(crate) struct Exec {
     pub operator: Arc<dyn Operator>,
-    pub input: Option<Arc<dyn ExecutionPlan>>,
+    pub inputs: Vec<Arc<dyn ExecutionPlan>>,
     pub device: Device,
     /// Why it is on the CPU.
     pub reason: Option<String>,
+    pub second_choice: Option<SecondChoice>,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
 }
@@ -44,31 +45,52 @@ pub(crate) struct Exec {
 pub(crate) fn needs_row_order(plan: &Arc<dyn ExecutionPlan>) -> bool {
     let reads_all = |plan: &Arc<dyn ExecutionPlan>| {
         let flow = plan.downcast_ref::<Exec>().map(|exec| exec.operator.flow());
-        Ok(matches!(flow, Some(Flow::Whole | Flow::Summary)))
+        Ok(matches!(flow, Some(Flow::Whole | Flow::Summary | Flow::Relational)))
     };
     plan.exists(reads_all).unwrap_or(true)
 }
 
 impl Exec {
     /// On the CPU, until it is placed.
-    pub fn new(operator: Arc<dyn Operator>, input: Option<Arc<dyn ExecutionPlan>>, schema: SchemaRef) -> Exec {
-        let (partitions, emission) = match (operator.flow(), &input) {
+    pub fn new(
+        operator: Arc<dyn Operator>,
+        inputs: impl IntoIterator<Item = Arc<dyn ExecutionPlan>>,
+        schema: SchemaRef,
+    ) -> Exec {
+        let inputs = Vec::from_iter(inputs);
+        let (partitions, emission) = match (operator.flow(), inputs.first()) {
             (Flow::Streaming, Some(input)) => {
                 (input.properties().partitioning.partition_count(), input.properties().emission_type)
             }
             (Flow::Source(_), _) => (1, EmissionType::Incremental),
             _ => (1, EmissionType::Final),
         };
-        let boundedness = input.as_ref().map_or(Boundedness::Bounded, |input| input.properties().boundedness);
+        let boundedness = inputs.first().map_or(Boundedness::Bounded, |input| input.properties().boundedness);
         let partitioning = Partitioning::UnknownPartitioning(partitions);
         let properties = PlanProperties::new(EquivalenceProperties::new(schema), partitioning, emission, boundedness);
         Exec {
             operator,
-            input,
+            inputs,
             device: Device::Cpu,
             reason: None,
+            second_choice: None,
             properties: Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative)),
             metrics: ExecutionPlanMetricsSet::new(),
+        }
+    }
+
+    /// The same node with other parts.
+    pub fn remade(&self, operator: Arc<dyn Operator>, inputs: Vec<Arc<dyn ExecutionPlan>>, schema: SchemaRef) -> Exec {
+        let mut exec = Exec::new(operator, inputs, schema);
+        let partitions = |exec: &Exec| exec.properties.partitioning.partition_count();
+        if partitions(&exec) == partitions(self) && exec.schema() == self.schema() {
+            exec.properties = self.properties.clone();
+        }
+        Exec {
+            device: self.device.clone(),
+            reason: self.reason.clone(),
+            second_choice: self.second_choice.clone(),
+            ..exec
         }
     }
 
@@ -116,12 +138,16 @@ impl Exec {
         let (run, guard) = self.run(partition, context, demand);
         let rows = MetricBuilder::new(&self.metrics).with_type(MetricType::Summary).output_rows(partition);
 
-        let input = Input { plan: self.input.clone(), partition, context: context.clone() };
+        let input = Input { plans: self.inputs.clone(), partition, context: context.clone() };
         let counted = move |batch: &Batch| {
             let _alive = &guard;
             rows.add(batch.rows);
         };
-        self.operator.clone().start(input, run).inspect_ok(counted).boxed()
+        let mut batches = self.operator.clone().start(input.clone(), run.clone());
+        if let Some(second) = self.second_choice.clone() {
+            batches = relational::or_second_choice(batches, second, input, run);
+        }
+        batches.inspect_ok(counted).boxed()
     }
 }
 
@@ -147,7 +173,7 @@ impl ExecutionPlan for Exec {
     }
 
     fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
-        self.input.iter().collect()
+        self.inputs.iter().collect()
     }
 
     /// Each operator is parallel inside, and dealing batches out would lose their order.
@@ -162,13 +188,8 @@ impl ExecutionPlan for Exec {
         Ok(TreeNodeRecursion::Continue)
     }
 
-    fn with_new_children(self: Arc<Self>, mut children: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
-        let mut exec = Exec::new(self.operator.clone(), children.pop(), self.schema());
-        if exec.properties.partitioning.partition_count() == self.properties.partitioning.partition_count() {
-            exec.properties = self.properties.clone();
-        }
-        exec.reason = self.reason.clone();
-        Ok(Arc::new(exec.on(self.device.clone())))
+    fn with_new_children(self: Arc<Self>, children: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(Arc::new(self.remade(self.operator.clone(), children, self.schema())))
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef};
+use datafusion::arrow::array::{Array, ArrayRef, RecordBatch};
 use datafusion::arrow::compute::concat;
 use datafusion::arrow::datatypes::Schema;
 use datafusion::common::runtime::SpawnedTask;
@@ -12,7 +12,8 @@ use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::physical_plan::ExecutionPlan;
 use futures::{StreamExt, TryStreamExt, stream};
 use rayon::prelude::*;
-use warpframe_kernels::column::{Batch, device_bits};
+use warpframe_kernels::column::Batch;
+use warpframe_kernels::program::is_plain;
 
 use super::{Batches, Demand, Exec, Flow, Run, row_bytes};
 use crate::{external, joined};
@@ -22,8 +23,9 @@ const CHUNK_BYTES: usize = 32 << 20;
 /// Keeps the bytes of a chunk's strings within 32-bit offsets.
 const MOST_VARIABLE_WIDTH_ROWS: usize = 1 << 16;
 
+#[derive(Clone)]
 pub(crate) struct Input {
-    pub plan: Option<Arc<dyn ExecutionPlan>>,
+    pub plans: Vec<Arc<dyn ExecutionPlan>>,
     pub partition: usize,
     pub context: Arc<TaskContext>,
 }
@@ -36,7 +38,7 @@ pub(super) struct Collected {
 
 impl Input {
     pub(super) fn plan(&self) -> Result<&Arc<dyn ExecutionPlan>> {
-        self.plan.as_ref().ok_or_else(|| internal_datafusion_err!("a source has no input"))
+        self.plans.first().ok_or_else(|| internal_datafusion_err!("a source has no input"))
     }
 
     /// The batches of this partition.
@@ -64,6 +66,21 @@ impl Input {
         Ok(Collected { batches: hold(self.gathered(run)?, &host_memory).await?, host_memory })
     }
 
+    /// For an operator with several.
+    pub(super) fn each(&self) -> impl Iterator<Item = Input> {
+        self.plans.iter().map(|plan| Input { plans: vec![plan.clone()], ..self.clone() })
+    }
+
+    /// All of an input that is on the device.
+    pub(super) async fn at_least_one_batch(self, run: Arc<Run>) -> Result<Vec<Batch>> {
+        let (batches, schema) = (self.collect(&run).await?.batches, self.plan()?.schema());
+        if !batches.is_empty() {
+            return Ok(batches);
+        }
+        run.blocking(|run| Ok(vec![Batch::from(RecordBatch::new_empty(schema)).upload(run.gpu()?).map_err(external)?]))
+            .await
+    }
+
     fn reservation(&self) -> MemoryReservation {
         MemoryConsumer::new("warpframe").register(self.context.memory_pool())
     }
@@ -79,7 +96,7 @@ fn has_fixed_cuts(plan: &Arc<dyn ExecutionPlan>) -> bool {
     plan.downcast_ref::<Exec>().is_some_and(|exec| {
         exec.yields_device_batches()
             || exec.operator.flow() != Flow::Streaming
-            || exec.input.as_ref().is_some_and(has_fixed_cuts)
+            || exec.inputs.iter().any(has_fixed_cuts)
     })
 }
 
@@ -114,7 +131,7 @@ async fn hold(mut batches: Batches, memory: &MemoryReservation) -> Result<Vec<Ba
 
 fn chunk_rows(schema: &Schema) -> usize {
     let rows = CHUNK_BYTES / row_bytes(schema);
-    let fixed = schema.fields().iter().all(|field| device_bits(field.data_type()).is_some());
+    let fixed = schema.fields().iter().all(|field| field.data_type().is_primitive() || is_plain(field.data_type()));
     let most = if fixed { usize::MAX } else { MOST_VARIABLE_WIDTH_ROWS };
     rows.next_power_of_two().clamp(8192, most)
 }

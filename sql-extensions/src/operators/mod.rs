@@ -6,6 +6,7 @@ mod csv_scan;
 mod exec;
 mod input;
 mod learning;
+mod relational;
 mod rows;
 mod scan;
 mod transfers;
@@ -30,8 +31,10 @@ use warpframe_kernels::watch::Watch;
 pub(crate) use cache::{Cache, CacheInto, CachedScan};
 pub(crate) use csv_scan::{CsvColumn, CsvScan};
 pub(crate) use exec::{Exec, needs_row_order};
-use input::{Collected, Input};
+use input::Collected;
+pub(crate) use input::Input;
 pub(crate) use learning::{Evaluate, Fit, Train, TrainInto, train_schema};
+pub(crate) use relational::{Relational, SecondChoice, Work};
 pub(crate) use rows::Rows;
 pub(crate) use scan::{ParquetScan, row_bytes};
 pub(crate) use transfers::{Download, Upload};
@@ -52,6 +55,8 @@ pub(crate) enum Flow {
     Whole,
     /// After all of the input, and on the host.
     Summary,
+    /// From one input or several, in the place of one of DataFusion's operators, and only on the GPU.
+    Relational,
 }
 
 /// How the consumer will use the batches, which decides their best size.

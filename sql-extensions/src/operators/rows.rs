@@ -30,6 +30,14 @@ impl Rows {
         self.condition.is_some()
     }
 
+    pub(super) fn condition(&self) -> Option<&Program> {
+        self.condition.as_ref()
+    }
+
+    pub(super) fn program(&self) -> &Program {
+        &self.program
+    }
+
     /// Whether it only picks columns and repeats constants, which no device does better.
     pub fn computes_nothing(&self) -> bool {
         let Program { graph, outputs } = &self.program;

@@ -1,10 +1,11 @@
 //! Chooses a stretch's device. Work is the bytes of its source times the effort of its operators.
 
 use datafusion::common::Result;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::physical_plan::{StatisticsArgs, StatisticsContext};
 use warpframe_kernels::gpu::Gpu;
 
-use super::parquet::{distinct_files, scan_config};
+use super::parquet::{distinct_files, is_local_parquet, scan_config};
 use super::stretch::{Leaf, Stretch};
 use super::{Placer, Plan};
 use crate::devices::Devices;
@@ -18,6 +19,11 @@ const CLOSED_GPU_WORK: f64 = 2e9;
 /// Learning needs this much device memory for each byte of its source, at most.
 const MEMORY_FACTOR: f64 = 3.0;
 
+/// Of joining, grouping or sorting, against one pass of learning.
+const RELATIONAL_EFFORT: f64 = 0.25;
+/// Less than this is downloaded in less time than a few kernels take.
+const LEAST_RESIDENT_BYTES: f64 = 4e6;
+
 /// What pages take on their way into columns.
 const STAGING_BYTES: f64 = 1e8;
 
@@ -29,23 +35,21 @@ pub(super) enum Choice {
 
 impl Placer<'_> {
     pub(super) fn wants_gpu_everywhere(&self) -> bool {
-        self.settings.effective_device() == DeviceChoice::Gpu
+        self.feeds_gpu || self.settings.effective_device() == DeviceChoice::Gpu
     }
 
-    pub(super) fn choose(&self, stretch: &Stretch) -> Result<Choice> {
-        let cpu = |reason: &str| Ok(Choice::Cpu(reason.to_owned()));
-        let resident = matches!(&stretch.leaf, Leaf::Ours(exec) if exec.device.is_gpu());
+    /// What the settings decide, if they do.
+    fn settled(&self, is_resident: bool) -> Option<Result<Choice>> {
         match self.settings.effective_device() {
-            DeviceChoice::Cpu => return cpu("warpframe.device is 'cpu'"),
-            DeviceChoice::Auto if !resident => {}
-            _ => return self.devices.gpu(&self.settings).map(Choice::Gpu).map_err(external),
+            DeviceChoice::Cpu => Some(cpu("warpframe.device is 'cpu'")),
+            DeviceChoice::Auto if !is_resident && !self.feeds_gpu => None,
+            _ => Some(self.devices.gpu(&self.settings).map(Choice::Gpu).map_err(external)),
         }
-        let effort = stretch.effort();
-        if effort == 0.0 {
-            return cpu("it would gain less than the transfers cost");
-        }
-        let bytes = source_bytes(stretch);
-        let work = bytes.max(1.0) * effort / rayon::current_num_threads() as f64;
+    }
+
+    /// `work` is for all threads, and `held` is the device memory that it takes.
+    fn by_size(&self, work: f64, held: f64) -> Result<Choice> {
+        let work = work / rayon::current_num_threads() as f64;
         if work < OPEN_GPU_WORK {
             return cpu("the job is too small for the GPU");
         }
@@ -56,21 +60,64 @@ impl Placer<'_> {
             }
             return cpu("the job is too small to be worth opening a GPU");
         }
-        let gpu = match self.devices.gpu(&self.settings) {
-            Ok(gpu) => gpu,
-            Err(why) => return cpu(&why.to_string()),
-        };
-        let holds_all = stretch.links.iter().filter_map(|link| link.downcast_ref::<Exec>());
-        let held = match holds_all.filter(|exec| exec.operator.flow() != Flow::Streaming).count() {
+        match self.devices.gpu(&self.settings) {
+            Ok(gpu) if held + gpu.memory_used() as f64 + STAGING_BYTES > gpu.memory_limit() as f64 => {
+                cpu("the job may not fit in the device's memory")
+            }
+            Ok(gpu) => Ok(Choice::Gpu(gpu)),
+            Err(why) => cpu(&why.to_string()),
+        }
+    }
+
+    pub(super) fn choose(&self, stretch: &Stretch) -> Result<Choice> {
+        if let Some(choice) = self.settled(matches!(&stretch.leaf, Leaf::Ours(exec) if exec.device.is_gpu())) {
+            return choice;
+        }
+        let effort = stretch.effort();
+        if effort == 0.0 {
+            return cpu("it would gain less than the transfers cost");
+        }
+        let (bytes, execs) =
+            (source_bytes(stretch), stretch.links.iter().filter_map(|link| link.downcast_ref::<Exec>()));
+        let held = match execs.filter(|exec| exec.operator.flow() != Flow::Streaming).count() {
             0 => 0.0,
             _ if effort.is_infinite() => bytes,
             _ => bytes * MEMORY_FACTOR,
         };
-        if held + gpu.memory_used() as f64 + STAGING_BYTES > gpu.memory_limit() as f64 {
-            return cpu("the job may not fit in the device's memory");
-        }
-        Ok(Choice::Gpu(gpu))
+        self.by_size(bytes.max(1.0) * effort, held)
     }
+
+    /// For a relational operator and all those below it.
+    pub(super) fn choose_for_relational(&self, plan: &Plan) -> Result<Choice> {
+        let mut bytes = [0.0; 3];
+        plan.apply(|node| {
+            if node.children().is_empty() {
+                let is_resident = node.downcast_ref::<Exec>().is_some_and(|exec| exec.device.is_gpu());
+                bytes[if is_resident {
+                    0
+                } else if is_local_parquet(node) {
+                    1
+                } else {
+                    2
+                }] += estimated_bytes(node);
+            }
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        let [resident, in_parquet, on_host] = bytes;
+        self.settled(resident >= LEAST_RESIDENT_BYTES.max(in_parquet + on_host)).unwrap_or_else(|| {
+            let is_bounded = !plan.properties().boundedness.is_unbounded();
+            match is_bounded && on_host <= in_parquet + resident {
+                true => {
+                    self.by_size((in_parquet + resident) * RELATIONAL_EFFORT, (in_parquet + on_host) * MEMORY_FACTOR)
+                }
+                false => cpu("its input is on the host"),
+            }
+        })
+    }
+}
+
+fn cpu(reason: &str) -> Result<Choice> {
+    Ok(Choice::Cpu(reason.to_owned()))
 }
 
 fn source_bytes(stretch: &Stretch) -> f64 {

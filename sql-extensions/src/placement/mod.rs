@@ -5,6 +5,7 @@ mod choice;
 mod explain;
 mod parquet;
 mod rebuild;
+mod relational;
 mod stretch;
 
 use std::sync::Arc;
@@ -13,16 +14,21 @@ use datafusion::common::config::ConfigOptions;
 use datafusion::common::{Result, plan_err};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
+use datafusion::physical_optimizer::output_requirements::OutputRequirementExec;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
+use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
 
+use choice::Choice;
 pub(crate) use explain::Explaining;
 use explain::OnCpu;
 pub(crate) use parquet::distinct_files;
 use stretch::Stretch;
 
 use crate::devices::Devices;
+use crate::expressions::Unlowerable;
 use crate::operators::Exec;
 use crate::{DeviceChoice, Settings};
 
@@ -44,22 +50,37 @@ const PLUMBING: &[&str] = &[
     "LocalLimitExec",
     "PlaceholderRowExec",
     "RepartitionExec",
+    "ScalarSubqueryExec",
     "StreamingTableExec",
 ];
 
-/// DataFusion's rules, and then ours.
+/// DataFusion's rules, with ours after those that may spare a query its scan, and at the end.
 pub(crate) fn physical_rules(devices: Arc<Devices>) -> Vec<Rule> {
-    let rules = PhysicalOptimizer::new().rules.into_iter().map(|rule| Arc::new(WhereUseful(rule)) as Rule);
-    rules.chain([Arc::new(Placement { devices }) as Rule]).collect()
+    let mut rules: Vec<Rule> =
+        PhysicalOptimizer::new().rules.into_iter().map(|rule| Arc::new(WhereUseful(rule)) as Rule).collect();
+    let early = rules.iter().position(|rule| rule.name() == "aggregate_statistics").map_or(0, |at| at + 1);
+    rules.insert(early, Arc::new(relational::Conversion { devices: devices.clone() }));
+    rules.push(Arc::new(Placement { devices }));
+    rules
 }
 
 /// One of DataFusion's rules, left out where it would do harm or could do nothing.
 #[derive(Debug)]
 struct WhereUseful(Rule);
 
-/// Whether the plan is one stretch of our own operators, which placement arranges by itself.
-fn is_all_ours(plan: &Plan) -> bool {
-    (plan.is::<Exec>() || plan.is::<ProjectionExec>()) && plan.children().into_iter().all(is_all_ours)
+/// Whether the plan has only our own operators, which placement arranges by itself.
+fn is_all_ours(plan: &Plan, on_gpu: bool) -> bool {
+    let is_ours = match plan.downcast_ref::<Exec>() {
+        Some(exec) => !on_gpu || !exec.inputs.is_empty() || exec.device.is_gpu(),
+        None if on_gpu => {
+            plan.is::<ProjectionExec>()
+                || plan.is::<FilterExec>()
+                || plan.is::<ScalarSubqueryExec>()
+                || plan.is::<OutputRequirementExec>()
+        }
+        None => plan.is::<ProjectionExec>(),
+    };
+    is_ours && plan.children().into_iter().all(|child| is_all_ours(child, on_gpu))
 }
 
 impl PhysicalOptimizerRule for WhereUseful {
@@ -67,7 +88,9 @@ impl PhysicalOptimizerRule for WhereUseful {
         // Expressions pushed into a source would be hidden from the GPU.
         let hides_work =
             || self.name() == "ProjectionPushdown" && Settings::of(config).effective_device() == DeviceChoice::Gpu;
-        if is_all_ours(&plan) || hides_work() { Ok(plan) } else { self.0.optimize(plan, config) }
+        // The rule that notes the order of the result also takes its notes away.
+        let is_idle = is_all_ours(&plan, false) || (self.name() != "OutputRequirements" && is_all_ours(&plan, true));
+        if is_idle || hides_work() { Ok(plan) } else { self.0.optimize(plan, config) }
     }
 
     fn name(&self) -> &str {
@@ -86,13 +109,7 @@ struct Placement {
 
 impl PhysicalOptimizerRule for Placement {
     fn optimize(&self, plan: Plan, config: &ConfigOptions) -> Result<Plan> {
-        let placer = Placer {
-            devices: &self.devices,
-            config,
-            settings: Settings::of(config),
-            explaining: config.extensions.get::<Explaining>().copied(),
-        };
-        placer.place(plan, Consumer::AnyPartitions)
+        Placer::new(&self.devices, config).place(plan, Consumer::AnyPartitions)
     }
 
     fn name(&self) -> &str {
@@ -117,9 +134,20 @@ struct Placer<'a> {
     config: &'a ConfigOptions,
     settings: Settings,
     explaining: Option<Explaining>,
+    /// Whether the rows go to one of our relational operators.
+    feeds_gpu: bool,
 }
 
-impl Placer<'_> {
+impl<'a> Placer<'a> {
+    fn new(devices: &'a Devices, config: &'a ConfigOptions) -> Placer<'a> {
+        let explaining = config.extensions.get::<Explaining>().copied();
+        Placer { devices, config, settings: Settings::of(config), explaining, feeds_gpu: false }
+    }
+
+    fn feeding_gpu(&self, feeds_gpu: bool) -> Placer<'a> {
+        Placer { feeds_gpu, ..Placer::new(self.devices, self.config) }
+    }
+
     fn place(&self, plan: Plan, consumer: Consumer) -> Result<Plan> {
         let stretch = Stretch::ending_at(plan, self)?;
         let choice = self.choose(&stretch)?;
@@ -130,14 +158,27 @@ impl Placer<'_> {
     fn place_foreign(&self, plan: Plan) -> Result<Plan> {
         let merges = matches!(plan.name(), "AnalyzeExec" | "CoalescePartitionsExec" | "RepartitionExec");
         let consumer = if merges { Consumer::AnyPartitions } else { Consumer::SamePartitions };
-        let children = plan.children().into_iter().map(|child| self.place(child.clone(), consumer));
+        let children = plan.children().into_iter().map(|child| self.feeding_gpu(false).place(child.clone(), consumer));
         let children = children.collect::<Result<_>>()?;
-        let plan = replace_children_if_necessary(plan, children)?;
+        let (reason, plan) = (self.why_foreign(&plan)?, replace_children_if_necessary(plan, children)?);
         match PLUMBING.contains(&plan.name()) {
             true if plan.children().is_empty() => Ok(self.annotated(plan, "it reads its source on the host")),
             true => Ok(self.plumbing(plan)),
-            false => self.fallen_back(plan, "there is no GPU operator for it"),
+            false => self.fallen_back(plan, &reason),
         }
+    }
+
+    /// Only worked out where someone will read it.
+    fn why_foreign(&self, plan: &Plan) -> Result<String> {
+        let is_asked = self.explaining.is_some() || self.settings.require_gpu;
+        Ok(match is_asked.then(|| relational::lower(plan)).flatten() {
+            None => "there is no GPU operator for it".into(),
+            Some(Err(Unlowerable(why))) => why,
+            Some(Ok(_)) => match self.choose_for_relational(plan)? {
+                Choice::Cpu(why) => why,
+                Choice::Gpu(_) => "it is part of a step that runs on the CPU".into(),
+            },
+        })
     }
 
     fn annotated(&self, plan: Plan, reason: &str) -> Plan {

@@ -17,7 +17,7 @@ use warpframe_kernels::parquet::ParquetFile;
 use super::Plan;
 use super::stretch::project;
 use crate::external;
-use crate::operators::{ParquetScan, Rows};
+use crate::operators::{Exec, ParquetScan, Rows};
 
 /// Below this size, DataFusion's one thread for each row group is quick enough.
 const LEAST_PLAIN_SCAN_BYTES: u64 = 8 << 20;
@@ -30,6 +30,14 @@ pub(super) struct Takeover {
 
 pub(super) fn scan_config(plan: &Plan) -> Option<&FileScanConfig> {
     plan.downcast_ref::<DataSourceExec>()?.data_source().downcast_ref()
+}
+
+pub(super) fn is_local_parquet(leaf: &Plan) -> bool {
+    let is_ours = leaf.downcast_ref::<Exec>().is_some_and(|exec| exec.operator_as::<ParquetScan>().is_some());
+    is_ours
+        || scan_config(leaf).is_some_and(|config| {
+            config.file_source.is::<ParquetSource>() && config.object_store_url == ObjectStoreUrl::local_filesystem()
+        })
 }
 
 /// A file that was cut into ranges appears once.

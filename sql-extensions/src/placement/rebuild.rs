@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::physical_expr::Partitioning;
+use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::limit::LocalLimitExec;
@@ -17,7 +18,7 @@ use super::choice::Choice;
 use super::stretch::{Leaf, Step, Stretch, only_shuffles, step_of};
 use super::{Consumer, Placer, Plan};
 use crate::expressions::Unlowerable;
-use crate::operators::{Download, Exec, Flow, Operator, ParquetScan, Rows, Upload};
+use crate::operators::{Download, Exec, Flow, Operator, ParquetScan, Relational, Rows, SecondChoice, Upload};
 
 enum Link {
     Ours(Step),
@@ -50,14 +51,14 @@ fn on_host(plan: Plan) -> Plan {
 }
 
 /// `consumers` are the links that the rows will pass through.
-fn on_gpu(plan: Plan, gpu: &Gpu, consumers: &[Link]) -> Plan {
+fn on_gpu(plan: Plan, gpu: &Gpu, consumers: &[Link], feeds_gpu: bool) -> Plan {
     let mut flows = consumers.iter().map_while(|link| match link {
         Link::Ours(step) => Some(step.operator.flow()),
         _ => None,
     });
     match gpu_holding(&plan) {
         Some(_) => plan,
-        None => transferred(plan, Upload { gathers: flows.any(|flow| flow != Flow::Streaming) }, gpu),
+        None => transferred(plan, Upload { gathers: feeds_gpu || flows.any(|flow| flow != Flow::Streaming) }, gpu),
     }
 }
 
@@ -115,8 +116,9 @@ impl Placer<'_> {
         {
             return self.leave_to_datafusion(stretch, reason, consumer);
         }
-        let links = links_of(&stretch, matches!(choice, Choice::Gpu(_)))?;
+        let mut links = links_of(&stretch, matches!(choice, Choice::Gpu(_)))?;
         let mut plan = match &stretch.leaf {
+            Leaf::Ours(exec) if !exec.inputs.is_empty() => self.relational(exec, links.first_mut())?,
             Leaf::Ours(exec) => self.own_source(exec),
             Leaf::Foreign => self.place_foreign(stretch.bottom.clone())?,
             Leaf::Parquet(takeover) => Arc::new(self.scan(&takeover.scan, choice, links.first())),
@@ -131,7 +133,33 @@ impl Placer<'_> {
                 Link::Limit(rows) => self.plumbing(Arc::new(LocalLimitExec::new(on_host(plan), *rows))),
             };
         }
-        self.in_place_of(on_host(plan), &stretch.top, consumer)
+        match choice {
+            Choice::Gpu(gpu) if self.feeds_gpu => Ok(on_gpu(plan, gpu, &[], true)),
+            _ => self.in_place_of(on_host(plan), &stretch.top, consumer),
+        }
+    }
+
+    /// Places its inputs. It takes on a row program below it, and leaves out what the one `above` does not read.
+    fn relational(&self, exec: &Exec, above: Option<&mut Link>) -> Result<Plan> {
+        let place = |input: &Plan| self.feeding_gpu(true).place(input.clone(), Consumer::AnyPartitions);
+        let mut exec =
+            exec.remade(exec.operator.clone(), exec.inputs.iter().map(place).collect::<Result<_>>()?, exec.schema());
+        let Some(operator) = exec.operator_as::<Relational>().cloned() else { return Ok(Arc::new(exec)) };
+        if let Some(below) = exec.inputs[0].downcast_ref::<Exec>().filter(|below| below.device.is_gpu())
+            && let Some(fused) = below.operator_as().and_then(|rows| operator.absorbing(rows))
+        {
+            exec = exec.remade(Arc::new(fused), below.inputs.clone(), exec.schema());
+        }
+        if let Some(Link::Ours(step)) = above
+            && let Some(rows) = as_rows(&*step.operator)
+            && let read = rows.columns_read()
+            && let Some(narrower) = operator.selecting(&read)
+        {
+            step.operator = Arc::new(rows.narrowed(&read));
+            exec = exec.remade(Arc::new(narrower), exec.inputs.clone(), Arc::new(exec.schema().project(&read)?));
+            exec.second_choice = exec.second_choice.map(|whole| SecondChoice { columns: Some(read), ..whole });
+        }
+        Ok(Arc::new(exec))
     }
 
     /// Keeps DataFusion's operators and their partitions. Only the scan may become ours.
@@ -191,7 +219,7 @@ impl Placer<'_> {
             Choice::Gpu(gpu) => step.operator.gpu_obstacle().map_or(Ok(gpu), Err),
         };
         let (input, device) = match gpu {
-            Ok(gpu) => (on_gpu(input, gpu, rest), Device::Gpu(gpu.clone())),
+            Ok(gpu) => (on_gpu(input, gpu, rest, self.feeds_gpu), Device::Gpu(gpu.clone())),
             Err(_) => (on_host(input), Device::Cpu),
         };
         let mut exec = Exec::new(step.operator.clone(), Some(input), step.schema.clone()).on(device);

@@ -17,10 +17,10 @@ use warpframe_kernels::program::{Graph, NodeId};
 use super::parquet::{self, Takeover};
 use super::{Placer, Plan};
 use crate::expressions::{Lowering, Unlowerable};
-use crate::operators::{Exec, Operator, Rows};
+use crate::operators::{Exec, Flow, Operator, Rows};
 
 pub(super) enum Leaf {
-    /// A cached table, or CSV files.
+    /// A cached table, CSV files, or a relational operator.
     Ours(Exec),
     /// Our scan, perhaps in the place of DataFusion's.
     Parquet(Takeover),
@@ -45,14 +45,19 @@ pub(super) fn only_shuffles(plan: &Plan) -> bool {
         || (plan.is::<CoalescePartitionsExec>() && plan.fetch().is_none())
 }
 
+/// Whether the node is a link of a stretch, and not its leaf.
+pub(super) fn is_row_wise(plan: &Plan) -> bool {
+    plan.downcast_ref::<Exec>().is_some_and(|exec| exec.operator.flow() != Flow::Relational)
+        || plan.is::<FilterExec>()
+        || plan.is::<ProjectionExec>()
+        || only_shuffles(plan)
+}
+
 impl Stretch {
     pub fn ending_at(top: Plan, placer: &Placer) -> Result<Stretch> {
         let (mut links, mut bottom) = (Vec::new(), top.clone());
         while let [child] = bottom.children()[..]
-            && (bottom.is::<Exec>()
-                || bottom.is::<FilterExec>()
-                || bottom.is::<ProjectionExec>()
-                || only_shuffles(&bottom))
+            && is_row_wise(&bottom)
         {
             let child = child.clone();
             links.insert(0, std::mem::replace(&mut bottom, child));
@@ -110,7 +115,7 @@ fn sql(expr: &Arc<dyn PhysicalExpr>) -> String {
     datafusion::physical_expr_common::physical_expr::fmt_sql(&**expr).to_string()
 }
 
-fn inputs(schema: &Schema) -> (Graph, Vec<NodeId>) {
+pub(super) fn inputs(schema: &Schema) -> (Graph, Vec<NodeId>) {
     let mut graph = Graph::default();
     let numbered = schema.fields().iter().enumerate();
     let columns = numbered.map(|(at, field)| graph.input(at, field.data_type().clone())).collect();

@@ -124,14 +124,9 @@ impl Explanation {
         let (forest, (mut roots, position), points) = (&self.forest, self.trees(), self.points());
         let (mut results, mut columns) = (Vec::new(), Vec::new());
         for feature in features {
-            let values = Arc::new(gpu.allocate_filled(rows * 8, 0)?);
-            columns.push([feature.device()?.values.address(), values.address()]);
-            results.push(Column::Device(DeviceColumn {
-                data_type: DataType::Float64,
-                bits: 64,
-                values,
-                validity: None,
-            }));
+            let shares = DeviceColumn::zeros(gpu, &DataType::Float64, rows, false)?;
+            columns.push([feature.device()?.values.address(), shares.values.address()]);
+            results.push(shares.into());
         }
         let (columns, sets) = (gpu.put(&columns)?, gpu.put(&forest.sets)?);
         let settings = format!(

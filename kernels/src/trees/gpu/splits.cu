@@ -145,12 +145,7 @@ struct Scan {
             found.filled |= (sum != 0) << k;
             found.sums[k] = own += sum;
         }
-        i64 through = own;
-#pragma unroll
-        for (int distance = 1; distance < WARP; distance *= 2) {
-            i64 earlier = __shfl_up_sync(ALL_LANES, through, distance);
-            if (lane_id() >= distance) through += earlier;
-        }
+        i64 through = warp_running_sum(own);
 #pragma unroll
         for (int k = 0; k < EACH; k++) found.sums[k] += through - own;
         found.total = __shfl_sync(ALL_LANES, through, WARP - 1) + found.missing;
@@ -269,14 +264,7 @@ extern "C" __global__ void __launch_bounds__(MOVE_THREADS)
               Row* __restrict__ moved) {
     constexpr int MOVE_WARPS = MOVE_THREADS / WARP;
     __shared__ u32 left_bins[BINS / 32], lefts[MOVE_WARPS], starts[2];
-    u32 number = 0;
-    for (u32 end = shared->node_count; end - number > 1;) {
-        u32 middle = (number + end) / 2;
-        if (tiles[middle] <= blockIdx.x)
-            number = middle;
-        else
-            end = middle;
-    }
+    u32 number = first_not_below(u32(shared->node_count), [&](u32 at) INLINED { return tiles[at + 1] <= blockIdx.x; });
     NodeRows node = shared->nodes[number].rows;
     u32 feature = splits[number].feature, tile = node.begin + (blockIdx.x - tiles[number]) * MOVE_THREADS * MOVED;
     u32 count = min(node.end - tile, MOVE_THREADS * MOVED), first = warp_id() * WARP * MOVED + lane_id();

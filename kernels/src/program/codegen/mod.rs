@@ -1,17 +1,21 @@
-//! Turns a node into a CUDA expression over the functions of `cell.cuh`.
+//! Turns a node into a CUDA expression over the functions of `cell.cuh` and its neighbours.
 //!
 //! Only type names, node numbers and the fixed strings of this file reach the source. Literals
 //! and fitted numbers go into words that travel beside it, and users' text goes nowhere.
 
+mod decimals;
+mod strings;
+mod times;
+
 use std::hint::black_box;
 use std::mem::discriminant;
 
-use arrow::array::{Array, AsArray};
+use arrow::array::{Array, ArrayRef, AsArray, new_null_array};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 
-use super::op::{seconds_ratio, tick_nanoseconds};
-use super::{Arithmetic, CastMode, Comparison, Graph, Keys, Node, NodeId, Op};
+use super::{Arithmetic, CastMode, Comparison, Constant, Graph, Keys, Node, NodeId, Op, is_plain, is_text};
+use crate::column::device_bits;
 use crate::simd::with_real;
 
 /// The numbers that one output's code reads at run time.
@@ -20,6 +24,8 @@ pub(super) struct Words {
     pub words: Vec<u64>,
     /// Arrays to upload, each with the word that is to hold its address.
     pub tables: Vec<(usize, Vec<u64>)>,
+    /// The words that are to hold the address of the `Arena`.
+    pub arenas: Vec<usize>,
     /// Set where the code is known already, and only the words are wanted.
     pub without_code: bool,
 }
@@ -38,11 +44,24 @@ impl Words {
         }
     }
 
+    fn address_of(&mut self, c_type: &str, table: Vec<u64>) -> String {
+        self.tables.push((self.words.len(), table));
+        self.add(&format!("const {c_type}*"), &[0])
+    }
+
     /// The code for the table's address and length.
     fn table(&mut self, c_type: &str, table: Vec<u64>) -> String {
         let length = self.add("i32", &[table.len() as u64]);
-        self.tables.push((self.words.len(), table));
-        format!("{}, {length}", self.add(&format!("const {c_type}*"), &[0]))
+        format!("{}, {length}", self.address_of(c_type, table))
+    }
+
+    fn value(&mut self, value: &ArrayRef) -> Option<String> {
+        let t = c_type(value.data_type())?;
+        match is_text(value.data_type()) {
+            _ if value.logical_null_count() > 0 => Some(format!("null<{t}>()")),
+            true => Some(format!("literal({})", self.text(value)?)),
+            false => Some(format!("literal({})", self.add(t, &Constant(value.clone()).words()?))),
+        }
     }
 }
 
@@ -53,13 +72,22 @@ pub(super) fn c_type(data_type: &DataType) -> Option<&'static str> {
         Int8 => "i8",
         Int16 => "i16",
         Int32 | Date32 => "i32",
-        Int64 | Date64 | Timestamp(..) => "i64",
+        Int64 | Date64 | Timestamp(..) | Duration(_) => "i64",
         UInt8 => "u8",
         UInt16 => "u16",
         UInt32 => "u32",
         UInt64 => "u64",
         Float32 => "f32",
         Float64 => "f64",
+        Decimal128(..) => {
+            if device_bits(data_type)? == 64 {
+                "i64"
+            } else {
+                "i128"
+            }
+        }
+        Interval(_) => device_bits(data_type).map(|_| "Interval")?,
+        text if is_text(text) => "Text",
         _ => return None,
     })
 }
@@ -95,14 +123,16 @@ pub(super) fn expression(graph: &Graph, id: NodeId, args: &[String], words: &mut
     let call = |function: &str| format!("{function}({})", args.join(", "));
     let a = args.first().map_or("", String::as_str);
     Some(match &node.op {
-        Op::Literal(value) if value.0.is_null(0) => format!("null<{t}>()"),
-        Op::Literal(value) => format!("literal({})", words.add(t, &value.words())),
-        Op::Arithmetic(how) => arithmetic(*how, &node.data_type, a, &args[1])?,
-        Op::Compare(how) => compare(*how, a, &args[1]),
+        Op::Literal(value) => words.value(&value.0)?,
+        // Before the statement runs, it is only asked whether there is a kernel.
+        Op::Subquery(value) => words.value(&(value.0)().unwrap_or_else(|_| new_null_array(&node.data_type, 1)))?,
+        Op::Arithmetic(how) if is_plain(&node.data_type) => arithmetic(*how, &node.data_type, a, &args[1])?,
+        Op::Compare(how) if is_ordered(arg_type(0)) => compare(*how, a, &args[1]),
+        Op::Negate if is_ordered(&node.data_type) && t != "Text" => call("negate"),
         Op::And => call("logical_and"),
         Op::Or => call("logical_or"),
         Op::Not => call("logical_not"),
-        Op::Negate => call("negate"),
+
         Op::IsNull => call("is_null"),
         Op::If => call("choose"),
         Op::Least => call("least"),
@@ -118,26 +148,31 @@ pub(super) fn expression(graph: &Graph, id: NodeId, args: &[String], words: &mut
             let numbers = words.add(if t == "f32" { "Scale<f32>" } else { "Scale<f64>" }, &numbers);
             format!("scale<{}>({a}, {numbers})", scale.fill.is_some())
         }
-        Op::Seconds => {
-            let [times, per] = seconds_ratio(arg_type(0)).map(|x| words.real(&node.data_type, x));
-            format!("from(f64({a}.value) * {times} / {per}, {a})")
-        }
-        Op::Category(keys) => {
-            let Keys::Integers(keys) = &**keys else {
-                return None;
-            };
-            let keys = words.table("i64", bytemuck::cast_slice(keys).to_vec());
-            format!("category({a}, {keys})")
-        }
+        Op::Seconds => times::seconds(arg_type(0), a, words),
+        Op::Category(keys) => match &**keys {
+            Keys::Integers(keys) => {
+                format!("category({a}, {})", words.table("i64", bytemuck::cast_slice(keys).to_vec()))
+            }
+            Keys::Texts(keys) => strings::category(keys, a, words)?,
+        },
         Op::Indicator(which) => {
             let which = words.add("i32", &[which.unwrap_or(-1) as u64]);
             format!("indicator<{t}>({a}, {which})")
         }
-        Op::Pick(table) => format!("pick<{t}>({a}, {})", words.table("u64", table.words())),
-        Op::Input(_) | Op::Element { .. } | Op::List | Op::Dense(_) | Op::Forest(_) | Op::Shap(_) | Op::Output(_) => {
-            return None;
+        Op::Pick(table) => {
+            let count = words.add("u32", &[table.0.len() as u64]);
+            match is_text(&node.data_type) {
+                true => format!("pick_text({a}, {}, {count})", words.texts(&table.0)?),
+                false => format!("pick<{t}>({a}, {}, {count})", words.address_of("u64", table.words()?)),
+            }
         }
+        _ => return None,
     })
+}
+
+/// Whether the device can compare two values of the type.
+pub fn is_ordered(data_type: &DataType) -> bool {
+    c_type(data_type).is_some_and(|t| t != "Interval")
 }
 
 fn arithmetic(how: Arithmetic, data_type: &DataType, a: &str, b: &str) -> Option<String> {
@@ -185,36 +220,51 @@ fn convert(from: &DataType, to: &DataType, mode: &CastMode, a: &str, words: &mut
         CastMode::Null => "Null",
         CastMode::Conform { .. } => "Conform",
     };
-    let plain = |data_type: &DataType| data_type.is_numeric() || *data_type == Boolean;
+    let is_number = |data_type: &DataType| is_plain(data_type) && !data_type.is_temporal();
     match (from, to) {
-        // Giving a zone to a time without one moves it, by rules that only the host has.
-        (Timestamp(_, None) | Date32 | Date64, Timestamp(_, Some(_))) => None,
-        (Timestamp(..) | Date32, Timestamp(..)) => {
-            let (old, new) = (tick_nanoseconds(from)?, tick_nanoseconds(to)?);
-            let [times, per] = [old / new, new / old].map(|n| words.add("i64", &[n.max(1) as u64]));
-            Some(format!("retime<{mode}>({a}, {times}, {per})"))
-        }
-        (Timestamp(_, None), Date32) if mode == "Error" => {
-            let per_day = tick_nanoseconds(to)? / tick_nanoseconds(from)?;
-            Some(format!("day_of({a}, {})", words.add("i64", &[per_day as u64])))
-        }
-        (Date32, Int32 | Int64)
-        | (Int32, Date32)
-        | (Timestamp(..) | Date64, Int64)
-        | (Int64, Timestamp(_, None) | Date64) => Some(format!("cast<{}, {mode}>({a})", c_type(to)?)),
-        _ if plain(from) && plain(to) => Some(format!("cast<{}, {mode}>({a})", c_type(to)?)),
-        _ => None,
+        _ if is_number(from) && is_number(to) => Some(format!("cast<{}, {mode}>({a})", c_type(to)?)),
+        _ if is_text(from) || is_text(to) => strings::convert(from, to, a, words),
+        (Decimal128(..), _) | (_, Decimal128(..)) => decimals::convert(from, to, mode, a, words),
+        _ => times::convert(from, to, mode, a, words),
     }
+}
+
+fn comparison(operator: &str) -> Option<Comparison> {
+    Some(match operator {
+        "=" => Comparison::Equal,
+        "!=" => Comparison::NotEqual,
+        "<" => Comparison::Less,
+        "<=" => Comparison::LessOrEqual,
+        ">" => Comparison::Greater,
+        ">=" => Comparison::GreaterOrEqual,
+        "IS DISTINCT FROM" => Comparison::Distinct,
+        "IS NOT DISTINCT FROM" => Comparison::NotDistinct,
+        _ => return None,
+    })
 }
 
 /// DataFusion's functions that have a kernel.
 fn function(graph: &Graph, id: NodeId, name: &str, args: &[String], words: &mut Words) -> Option<String> {
     let node = &graph[id];
-    let first = graph.data_type(*node.args.first()?);
-    let alike = node.args.iter().all(|&arg| *graph.data_type(arg) == node.data_type);
+    let types: Vec<&DataType> = node.args.iter().map(|&arg| graph.data_type(arg)).collect();
+    let (first, returns) = (*types.first()?, &node.data_type);
+    let is_like = |one: &DataType, other: &DataType| one == other || (is_text(one) && is_text(other));
+    let alike = types.iter().all(|given| is_like(given, returns)) && is_ordered(returns);
     let a = &args[0];
     let x = format!("{a}.value");
+    if let (Some(how), [_, b]) = (comparison(name), args) {
+        return (is_like(first, types[1]) && is_ordered(first) && *returns == DataType::Boolean)
+            .then(|| compare(how, a, b));
+    }
     match (name, args) {
+        ("nullif", [_, b]) if alike => Some(format!("nullif({a}, {b})")),
+        ("least" | "greatest", _) if alike => {
+            let function = if name == "least" { "least" } else { "greatest" };
+            args.iter().cloned().reduce(|a, b| format!("{function}({a}, {b})"))
+        }
+        _ if types.iter().any(|given| given.is_temporal()) => times::function(graph, id, name, args, words),
+        _ if is_text(first) => strings::function(name, &types, returns, args, words),
+        ("+" | "-" | "*" | "/" | "%", _) => decimals::function(name, &types, returns, args, words),
         ("isnan", [_]) => Some(format!("from({x} != {x}, {a})")),
         ("iszero", [_]) => Some(format!("from({x} == 0, {a})")),
         ("round" | "trunc", [_, _]) if first.is_floating() && *first == node.data_type => {
@@ -234,9 +284,6 @@ fn function(graph: &Graph, id: NodeId, name: &str, args: &[String], words: &mut 
         }
         _ if !alike => None,
         ("abs", [_]) => Some(format!("absolute({a})")),
-        ("nullif", [_, b]) => Some(format!("nullif({a}, {b})")),
-        ("least", _) => args.iter().cloned().reduce(|a, b| format!("least({a}, {b})")),
-        ("greatest", _) => args.iter().cloned().reduce(|a, b| format!("greatest({a}, {b})")),
         _ if first.is_floating() => float_function(name, first, args),
         ("gcd", [_, b]) if *first == DataType::Int64 => Some(format!("gcd({a}, {b})")),
         ("lcm", [_, b]) if *first == DataType::Int64 => Some(format!("lcm({a}, {b})")),

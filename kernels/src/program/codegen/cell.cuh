@@ -42,6 +42,10 @@ template <class T, class A, class B> INLINE Cell<T> from(T value, Cell<A> a, Cel
     return {value, valid, a.fault || b.fault || (valid && fails)};
 }
 
+template <class T, class A, class B> INLINE Cell<T> unless_null(Cell<T> result, Cell<A> a, Cell<B> b) {
+    return from(result.value, a, b, result.fault);
+}
+
 // Floats compare by their bits, so the sign of a NaN decides where it sorts. A NaN therefore keeps
 // its sign through each operation, and a new one gets the sign that the host would give it.
 INLINE i32 bits_of(f32 x) { return __float_as_int(x); }
@@ -81,13 +85,13 @@ template <class T> INLINE Cell<T> negate(Cell<T> a) {
     if constexpr (is_float<T>)
         return from(with_sign(a.value, !sign_bit(a.value)), a);
     else
-        return from(T(0 - u64(a.value)), a);
+        return from(T(0 - u128(a.value)), a);
 }
 template <class T> INLINE Cell<T> absolute(Cell<T> a) {
     if constexpr (is_float<T>)
         return from(with_sign(a.value, false), a);
     else
-        return from(a.value < 0 ? negate(a).value : a.value, a, is_signed<T> && a.value == T(LEAST<T>));
+        return from(a.value < 0 ? negate(a).value : a.value, a, a.value < 0 && negate(a).value < 0);
 }
 template <class T> INLINE Cell<T> signum(Cell<T> a) {
     return from(a.value != a.value ? signed_nan<T>(false) : T((a.value > 0) - (a.value < 0)), a);
@@ -179,19 +183,6 @@ template <class To, CastMode MODE, class From> INLINE Cell<To> cast(Cell<From> a
     } else
         return checked<MODE>(To(x), a, x < 0 ? i64(x) >= LEAST<To> : u64(x) <= GREATEST<To>);
 }
-// Changes the unit of a date or timestamp.
-template <CastMode MODE, class From> INLINE Cell<i64> retime(Cell<From> a, i64 times, i64 per) {
-    i64 product = i64(u64(i64(a.value)) * times);
-    return checked<MODE>(product / per, a, __mul64hi(a.value, times) == product >> 63);
-}
-
-INLINE Cell<i32> day_of(Cell<i64> a, i64 ticks_per_day) {
-    // The host's calendar runs from the year -262143 to 262142.
-    constexpr i64 FIRST_DAY = -96465292, LAST_DAY = 95026236;
-    i64 day = a.value / ticks_per_day - (a.value % ticks_per_day < 0);
-    return from(i32(day), a, day < FIRST_DAY || day > LAST_DAY);
-}
-
 template <class T> struct Scale {
     T centre, factor, offset, fill;
 };
@@ -205,14 +196,7 @@ INLINE Cell<i64> float_key(Cell<f64> a) {
     return {a.value < 0 ? -size : size, a.valid && a.value == a.value, a.fault};
 }
 INLINE Cell<i32> category(Cell<i64> a, const i64* keys, i32 count) {
-    i32 low = 0;
-    for (i32 high = count; low < high;) {
-        i32 middle = (low + high) / 2;
-        if (__ldg(keys + middle) < a.value)
-            low = middle + 1;
-        else
-            high = middle;
-    }
+    i32 low = first_not_below(count, [&](i32 at) INLINED { return __ldg(keys + at) < a.value; });
     return from(low < count && __ldg(keys + low) == a.value ? low : count, a);
 }
 // A negative `which` stands for NULL.
@@ -221,5 +205,5 @@ template <class T> INLINE Cell<T> indicator(Cell<i32> a, i32 which) {
 }
 // Rows past the end of a batch hold anything, so the position is clamped.
 template <class T> INLINE Cell<T> pick(Cell<i32> a, const u64* table, u32 count) {
-    return from(Words{table}.get<T>(min(u32(a.value), count - 1)), a);
+    return from(Words{table}.get<T>(min(u32(a.value), count - 1) * ((sizeof(T) + 7) / 8)), a);
 }
