@@ -22,6 +22,7 @@ import peers
 import pyarrow.parquet as pq
 from data import Split
 from ours import Warpframe, pipeline_sql, quoted
+from relational import Relational
 from report import Report, print_memory, print_row
 from sklearn.metrics import roc_auc_score
 from trees import Trees
@@ -38,10 +39,11 @@ def auc(split: Split, probabilities: np.ndarray) -> float:
 
 
 class Benchmark:
-    def __init__(self, ours: Warpframe, folder: Path) -> None:
+    def __init__(self, ours: Warpframe, folder: Path, tpch_queries: Path | None) -> None:
         self.ours, self.folder = ours, folder
         self.devices = {row["device"]: row["name"] for row in ours.rows("auto", ["SHOW DEVICES"])[0]}
         self.report = Report()
+        self.relational = Relational(ours, folder, self.report, tpch_queries)
         self.scikit_learn = functools.cache(peers.scikit_learn)
         self.reference_auc = functools.cache(lambda split: auc(split, peers.scikit_learn_once(split)))
 
@@ -173,8 +175,21 @@ class Benchmark:
     def cpu_trees(self) -> None:
         Trees(self.ours, self.folder, self.report, "cpu").run()
 
+    def tpch(self) -> None:
+        self.relational.tpch()
+
+    def tpch_auto(self) -> None:
+        self.relational.tpch_auto()
+
+    def operations(self) -> None:
+        self.relational.operations()
+
+    def features(self) -> None:
+        self.relational.features(self.flashlib)
+
 
 SUITES = ["gpu", "auto", "resident", "cpu", "memory", "files", "cold", "csv", "start", "trees", "cpu_trees"]
+SUITES += ["tpch", "tpch_auto", "operations", "features"]
 SUITES_WITHOUT_A_GPU = ["cpu", "memory", "csv", "start", "cpu_trees"]
 
 
@@ -186,6 +201,7 @@ def main() -> int:
     parser.add_argument("--warpframe", type=Path, default=shutil.which("warpframe"), help="a release build")
     parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir()) / "warpframe-benchmark")
     parser.add_argument("--runs", type=int, default=9, help="timed runs for each median")
+    parser.add_argument("--tpch-queries", type=Path, help="what `cargo run --example tpch_queries` prints")
     arguments = parser.parse_args()
     if arguments.warpframe is None:
         parser.error("warpframe is not on the PATH; name it with --warpframe")
@@ -194,7 +210,9 @@ def main() -> int:
 
     models = arguments.data / "models"
     shutil.rmtree(models, ignore_errors=True)
-    benchmark = Benchmark(Warpframe(arguments.warpframe, arguments.runs, models), arguments.data)
+    benchmark = Benchmark(
+        Warpframe(arguments.warpframe, arguments.runs, models), arguments.data, arguments.tpch_queries
+    )
     print("; ".join(f"{device}: {name}" for device, name in benchmark.devices.items()) + "\n")
     print_row("workload", "Warpframe, ms", "peer", "peer, ms", "ratio", "target", "quality")
     print_row(*["---"] * 7)

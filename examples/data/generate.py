@@ -45,10 +45,26 @@ def customers(rng: np.random.Generator, rows: int) -> pa.Table:
     )
 
 
+def shop(rng: np.random.Generator, shoppers: int) -> dict[str, pa.Table]:
+    """About 25 purchases for each shopper, in the order of their times. Those who buy little tend to leave."""
+    keenness, products = rng.lognormal(0, 0.4, shoppers), max(shoppers // 20, 30)
+    buyers = rng.permutation(np.repeat(np.arange(shoppers), rng.poisson(23 * keenness)))
+    seconds = 1_700_000_000 + np.sort(rng.integers(0, 365 * 86400, len(buyers)))
+    events = {"shopper_id": buyers, "product_id": rng.integers(0, products, len(buyers), dtype=np.int32)}
+    amounts = (rng.lognormal(3, 0.5, len(buyers)) * keenness[buyers]).round(2)
+    departments = rng.choice(["food", "garden", "home and kitchen", "toys"], products)
+    has_left = np.log(keenness) + rng.normal(0, 0.25, shoppers) < -0.2
+    return {
+        "events": pa.table(events | {"amount": amounts, "bought": seconds.astype("datetime64[s]")}),
+        "products": pa.table({"product_id": np.arange(products, dtype=np.int32), "department": departments}),
+        "shoppers": pa.table({"shopper_id": np.arange(shoppers), "has_left": has_left}),
+    }
+
+
 def main() -> None:
     rng = np.random.default_rng(1)
     tables = {"train": accounts(rng, 1, 2000), "test": accounts(rng, 2001, 500), "points": points(rng, 800)}
-    for name, table in tables.items():
+    for name, table in (tables | shop(np.random.default_rng(2), 300)).items():
         pq.write_table(table, HERE / f"{name}.parquet", use_dictionary=False, compression="zstd")
     pyarrow.csv.write_csv(customers(rng, 600), HERE / "customers.csv")
 

@@ -20,13 +20,14 @@ fn examples_give_good_models(db: &Db) {
     assert_eq!(last_row("segments", "")["age"], 69.0);
     assert!(last_row("spending", &all_on_gpu)["r2"].as_f64().unwrap() > 0.98);
     assert!(last_row("explain", &all_on_gpu)["r2"].as_f64().unwrap() > 0.96);
+    assert!(last_row("features", &all_on_gpu)["roc_auc"].as_f64().unwrap() > 0.8);
     assert_eq!(
         std::fs::read_dir("examples")
             .unwrap()
             .flatten()
             .filter(|e| e.path().extension().is_some_and(|x| x == "sql"))
             .count(),
-        4
+        5
     );
 }
 
