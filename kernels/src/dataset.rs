@@ -109,7 +109,7 @@ impl Dataset {
         if self.runtime.device.is_gpu() {
             // Every pass would have to make columns of these anyway.
             self.keep(&self.nearest(nodes, |graph, id| {
-                graph.is_on_host(id) || matches!(graph[id].op, Op::Output(_) | Op::Category(_))
+                graph.is_on_host(id) || matches!(graph[id].op, Op::Output(_) | Op::Category(_) | Op::Element { .. })
             }))?;
         }
         let weight = weight.map(|weight| self.column(weight)).transpose()?;

@@ -17,6 +17,7 @@ mod parquet_scan;
 mod placement;
 mod queries;
 mod reference;
+mod relational;
 mod remote;
 mod shap;
 mod shell;

@@ -14,6 +14,7 @@ use warpframe::arrow::array::*;
 use warpframe::arrow::compute::{cast, concat_batches, nullif};
 use warpframe::arrow::datatypes::{DataType, Field, Float32Type, Schema, TimeUnit};
 
+use crate::placement::{plan, total};
 use crate::support::{Db, array, batch, doubles, noise, on_both_devices, random, write_parquet};
 
 /// Each type as random values, as few values in long runs, and with NULLs of several densities.
@@ -23,7 +24,7 @@ fn every_type(rows: usize) -> RecordBatch {
     let (mut fields, mut columns) = (Vec::new(), Vec::new());
     let zoned = Timestamp(TimeUnit::Microsecond, Some("+02:00".into()));
     let types = [Boolean, Int8, Int16, Int32, Int64, UInt8, UInt16, UInt32, UInt64, Float32, Float64, Date32, Date64];
-    let others = [Timestamp(TimeUnit::Nanosecond, None), zoned, Decimal128(30, 2), Utf8];
+    let others = [Timestamp(TimeUnit::Nanosecond, None), zoned, Decimal128(30, 2), Utf8, Decimal128(18, 2)];
     for (number, data_type) in types.into_iter().chain(others).enumerate() {
         let bits = data_type.primitive_width().map_or(1, |bytes| (8 * bytes - 1).min(50));
         let low = if data_type.is_unsigned_integer() || bits == 1 { 0 } else { -(1i64 << bits) };
@@ -120,6 +121,58 @@ fn pages_larger_than_a_slot_of_the_ring(db: &Db) {
     check(db, "dictionary", &table, huge().set_dictionary_page_size_limit(1 << 30));
 }
 
+/// Snappy's every kind of tag: short and long literals, and copies from near, from far, and over their own output.
+fn compressible(rows: usize) -> RecordBatch {
+    let random = &mut random(1);
+    let unique: Vec<i64> = (0..rows).map(|_| random.random()).collect();
+    let periodic = |period: usize| Int64Array::from_iter_values((0..rows).map(|row| unique[row % period]));
+    let stretches = (0..rows).map(|row| if row / 90 % 2 == 0 { unique[row] } else { 7 });
+    let small = Int64Array::from_iter(unique.iter().map(|&x| (x % 5 != 0).then_some(x % 3000)));
+    let lists =
+        unique.iter().map(|&x| (x % 7 != 0).then(|| (0..x.rem_euclid(4)).map(move |at| Some((x % 9 + at) as f32))));
+    let pairs = (0..rows).map(|row| (row % 11 > 0).then_some([Some(row as f32), Some(0.0)]));
+    batch([
+        ("constant", array(periodic(1))),
+        ("near", array(periodic(3))),
+        ("far", array(periodic(400))),
+        ("stretches", array(Int64Array::from_iter_values(stretches))),
+        ("price", cast(&small, &DataType::Decimal128(9, 2)).unwrap()),
+        ("small", array(small)),
+        ("list", array(ListArray::from_iter_primitive::<Float32Type, _, _>(lists))),
+        ("pair", array(FixedSizeListArray::from_iter_primitive::<Float32Type, _, _>(pairs, 2))),
+    ])
+}
+
+fn many_compressed_pages(db: &Db) {
+    let (table, folder, random) = (compressible(24_000), tempfile::tempdir().unwrap(), &mut random(0));
+    let path = folder.path().join("damaged.parquet");
+    for (version, has_dictionary) in
+        [(WriterVersion::PARQUET_1_0, true), (WriterVersion::PARQUET_2_0, false), (WriterVersion::PARQUET_1_0, false)]
+    {
+        let properties = WriterProperties::builder()
+            .set_writer_version(version)
+            .set_compression(Compression::SNAPPY)
+            .set_encoding(Encoding::PLAIN)
+            .set_dictionary_enabled(has_dictionary)
+            .set_max_row_group_row_count(Some(1000));
+        write_parquet(&path, &table, properties.build());
+        check_file(db, &path);
+    }
+    let (whole, cache, mut errors) =
+        (fs::read(&path).unwrap(), format!("CACHE TABLE t AS FROM '{}'", path.display()), 0);
+    if db.is_gpu() && rayon::current_num_threads() <= 16 {
+        let plan = plan(db, &format!("EXPLAIN ANALYZE SELECT sum(constant), sum(near) FROM '{}'", path.display()));
+        assert!(total(&plan, "bytes_to_device") < 24_000.0 * 16.0 / 4.0, "the host decompressed: {plan:?}");
+    }
+    for _ in 0..10 {
+        let mut bytes = whole.clone();
+        (0..20).for_each(|_| bytes[random.random_range(0..whole.len() * 4 / 5)] = random.random());
+        fs::write(&path, bytes).unwrap();
+        errors += usize::from(db.try_run(&cache).is_err_and(|error| error.to_string().contains("damaged.parquet")));
+    }
+    assert!(errors >= 8, "only {errors} of the damaged files were noticed");
+}
+
 fn many_files_come_in_order_with_their_missing_columns(db: &Db) {
     let folder = tempfile::tempdir().unwrap();
     for file in 0..40 {
@@ -150,7 +203,7 @@ fn changed_and_new_files_are_read_afresh(db: &Db) {
 fn a_damaged_file_is_an_error_that_names_it(db: &Db) {
     let (folder, random) = (tempfile::tempdir().unwrap(), &mut random(0));
     let path = folder.path().join("damaged.parquet");
-    let table = every_type(500).project(&[2, 9, 11, 14, 29, 32]).unwrap();
+    let table = every_type(500).project(&[2, 9, 11, 14, 29, 32, 47, 50, 54]).unwrap();
     let mut errors = 0;
     for codec in [Compression::UNCOMPRESSED, Compression::SNAPPY] {
         let properties = WriterProperties::builder()
@@ -181,6 +234,7 @@ on_both_devices!(
     every_codec_and_page_version,
     other_encodings_and_page_headers,
     pages_larger_than_a_slot_of_the_ring,
+    many_compressed_pages,
     many_files_come_in_order_with_their_missing_columns,
     changed_and_new_files_are_read_afresh,
     a_damaged_file_is_an_error_that_names_it,

@@ -10,12 +10,12 @@ const PIPELINE: &str =
     "|> CALL standardize() |> EXTEND x0 * x0 AS q, ln(1 + abs(x3)) AS l |> CALL pca(n_components => 4)";
 
 /// The physical plan's lines.
-fn plan(db: &Db, explain: &str) -> Vec<String> {
+pub fn plan(db: &Db, explain: &str) -> Vec<String> {
     db.texts(explain).pop().unwrap().lines().map(|line| line.trim().to_owned()).collect()
 }
 
 /// Each operator as `Name@device`, from the top.
-fn outline(db: &Db, query: &str) -> String {
+pub fn outline(db: &Db, query: &str) -> String {
     let place = |line: String| {
         let (name, rest) = line.split_once(": device=").unwrap_or_else(|| panic!("no device in: {line}"));
         assert!(rest.starts_with("gpu") || rest.starts_with("cpu, reason="), "no reason in: {line}");
@@ -25,7 +25,7 @@ fn outline(db: &Db, query: &str) -> String {
 }
 
 /// The sum of a metric over all operators.
-fn total(plan: &[String], metric: &str) -> f64 {
+pub fn total(plan: &[String], metric: &str) -> f64 {
     let value = |rest: &str| {
         let (number, unit) =
             rest.split([',', ']']).next().map(|text| text.split_once(' ').unwrap_or((text, ""))).unwrap();
@@ -82,14 +82,20 @@ fn fall_backs_are_shown_and_can_be_forbidden() {
         "CREATE VIEW t AS FROM {}; SET datafusion.execution.target_partitions = 1",
         sample_file(&folder, 100, 3)
     ));
-    let sorted = "SELECT x0 + 1 AS a FROM t WHERE x1 > 0 ORDER BY a";
-    assert_eq!(outline(&db, sorted), "Sort@cpu Download@gpu RowProgram@gpu ParquetScan@gpu");
-    assert_eq!(
-        db.error(sorted),
-        "warpframe.require_gpu is on, but SortExec would run on the CPU: there is no GPU operator for it"
-    );
-    let grouped = "TRAIN kmeans(n_clusters => 2) AS SELECT avg(x0) AS mean FROM t GROUP BY w";
+    let grouped = "TRAIN kmeans(n_clusters => 2) AS SELECT approx_median(x0) AS middle FROM t GROUP BY w";
     assert_eq!(outline(&db, grouped), "Train@gpu RowProgram@gpu Upload@gpu Aggregate@cpu Download@gpu ParquetScan@gpu");
+    assert_eq!(
+        db.error(grouped),
+        "warpframe.require_gpu is on, but AggregateExec would run on the CPU: there is no kernel for approx_median(Float32)"
+    );
+    assert!(db.error("SELECT unnest([x0, x1]) FROM t").contains("would run on the CPU: there is no "));
+    for unsupported in [
+        "lag(x0) IGNORE NULLS OVER (ORDER BY x1)",
+        "sum(x0) FILTER (WHERE y > 0) OVER ()",
+        "ntile(3) OVER (ORDER BY x1)",
+    ] {
+        assert!(db.error(&format!("SELECT {unsupported} FROM t")).contains("would run on the CPU"), "{unsupported}");
+    }
     assert!(
         db.error("SELECT md5(x0::VARCHAR) FROM t").ends_with("there is no kernel for a cast from Float32 to Utf8View")
     );
@@ -126,7 +132,12 @@ fn auto_follows_size_and_residence() {
     assert_eq!(outline(&db, "TRAIN kmeans FROM small"), "Train@cpu DataSource@cpu");
     assert_eq!(outline(&db, "TRAIN kmeans FROM large"), "Train@gpu Upload@gpu DataSource@cpu");
     assert!(!outline(&db, "SELECT x0 + 1 FROM large").contains("gpu"));
-    db.run("CACHE TABLE small");
+    let grouped =
+        |table: &str| outline(&db, &format!("SELECT y, avg(x0) FROM {table} GROUP BY y")).contains("Group@gpu");
+    assert!(!grouped("large"));
+    db.run("CACHE TABLE small; CACHE TABLE wide AS FROM large");
+    assert!(!grouped("small") && !grouped("large"));
+    assert!(outline(&db, "SELECT count(DISTINCT x0), sum(x1 + x2) FROM wide").contains("Group@gpu"));
     assert_eq!(outline(&db, "TRAIN kmeans FROM small"), "Train@gpu CachedScan@gpu");
     db.run("SET warpframe.device = 'cpu'");
     assert_eq!(outline(&db, "TRAIN kmeans FROM small"), "Train@cpu Download@gpu CachedScan@gpu");

@@ -6,7 +6,7 @@ use rand::Rng;
 use rand::seq::IndexedRandom;
 use rand_chacha::ChaCha8Rng;
 use warpframe::arrow::array::*;
-use warpframe::arrow::datatypes::Int32Type;
+use warpframe::arrow::datatypes::{Float64Type, Int32Type};
 
 use crate::stock::Stock;
 use crate::support::{Db, array, batch, random, write_parquet};
@@ -83,6 +83,14 @@ fn table(random: &mut ChaCha8Rng, rows: usize) -> RecordBatch {
                     .unwrap(),
             ),
         ),
+        (
+            "v",
+            array(ListArray::from_iter_primitive::<Float64Type, _, _>((0..rows).map(|row| {
+                (row % 6 > 0).then(|| {
+                    Vec::from_iter((0..row % 5).map(|at| (rows > 400 || at != 2).then_some((row * at) as f64)))
+                })
+            }))),
+        ),
         ("day", array(of!(Date32Array, |random| random.random_range(-800..800) * [1, 61].choose(random).unwrap()))),
         (
             "ts",
@@ -127,7 +135,7 @@ const GRAMMAR: &[(&str, &str)] = &[
     ("instant", "ts | york | delhi"),
     (
         "value",
-        "<text> | <text> | <decimal> | <decimal> | <time> | <time> | <test> | length(<text>) | octet_length(s) | n % 5",
+        "<text> | <text> | <decimal> | <decimal> | <time> | <time> | <test> | length(<text>) | octet_length(s) | v[k] | array_length(v) | cardinality(v) | empty(v) | n % 5",
     ),
     (
         "test",
@@ -182,7 +190,7 @@ const QUERIES: &[&str] = &[
     "SELECT <measure> AS v, <measure> AS w FROM t <where>",
     "SELECT <key> AS g, <measure> AS v, <measure> AS w, <measure> AS z FROM t <where> GROUP BY 1",
     "SELECT <key> AS g, <key> AS h, <measure> AS v FROM t <where> GROUP BY 1, 2",
-    "SELECT t.id, u.id AS other, t.c, u.r, u.b FROM t <join> <u> ON <on>",
+    "SELECT t.id, u.id AS other, t.c, u.r, u.b, u.v FROM t <join> <u> ON <on>",
     "SELECT id, s FROM t WHERE <not> EXISTS (SELECT 1 FROM <u> WHERE <on>) <or>",
     "SELECT id FROM t WHERE n <not> IN (SELECT n FROM u <where>) UNION ALL SELECT count(*) FROM (SELECT k FROM t LIMIT 9 OFFSET 30), u",
     "SELECT * FROM t <where> ORDER BY <column> <way>, <key> <way>, id <limit>",

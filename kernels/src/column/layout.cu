@@ -1,4 +1,5 @@
-// Copies rows between layouts: into one longer column, and from the device's strings to Arrow's.
+// Copies rows between layouts: into one longer column, and from the device's strings and lists to Arrow's.
+#include "list.cuh"
 #include "text.cuh"
 
 // The bitmap starts as zeros. Neighbouring warps share a word unless `at` is a multiple of 32.
@@ -46,4 +47,20 @@ extern "C" __global__ void pack_texts(i64 rows, u64 values, const u32* validity,
     }
     if (own) text.rest = start >> 31 | (start & low_bits(31)) << 32;
     if (row < rows) views[row] = text;
+}
+
+extern "C" __global__ void measure_lists(i64 rows, const List* __restrict__ lists, const u32* validity, i64 first, u32* lengths) {
+    i64 row = thread_number();
+    if (row < rows) lengths[row] = bit_at(validity, first + row) ? lists[first + row].length : 0;
+}
+
+extern "C" __global__ void pack_lists(i64 count, const List* __restrict__ lists, i64 rows, const u64* __restrict__ starts,
+                                      u64 bytes_each, u8* elements, u8* flags) {
+    i64 at = thread_number();
+    if (at >= count) return;
+    u32 row = first_not_below(u32(rows), [&](u32 other) INLINED { return starts[other + 1] <= at; }), index = at - starts[row];
+    List list = lists[row];
+    for (u32 byte = 0; byte < bytes_each; byte++)
+        elements[at * bytes_each + byte] = reinterpret_cast<const u8*>(list.address)[index * bytes_each + byte];
+    flags[at] = list.has(index, bytes_each);
 }

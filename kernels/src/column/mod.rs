@@ -1,7 +1,9 @@
 //! Columns and batches on either device.
 
 mod concat;
+pub(crate) mod lists;
 mod select;
+mod starts;
 pub(crate) mod texts;
 mod transfer;
 mod unfilled;
@@ -12,6 +14,7 @@ use arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{DataType, IntervalUnit, SchemaRef};
 
 pub(crate) use select::Indices;
+pub(crate) use starts::Starts;
 pub(crate) use transfer::fixed_values;
 pub(crate) use unfilled::Unfilled;
 
@@ -38,9 +41,14 @@ pub fn device_bits(data_type: &DataType) -> Option<usize> {
         Int32 | UInt32 | Float32 | Date32 => Some(32),
         Int64 | UInt64 | Float64 | Date64 | Timestamp(..) | Duration(_) | Decimal128(..=NARROW_DIGITS, 0..) => Some(64),
         Decimal128(_, 0..) | Interval(IntervalUnit::MonthDayNano) => Some(128),
-        text if is_text(text) => Some(128),
+        viewed if is_viewed(viewed) => Some(128),
         _ => None,
     }
+}
+
+/// Whether the type's values are views, which may point into heaps.
+pub(crate) fn is_viewed(data_type: &DataType) -> bool {
+    is_text(data_type) || lists::elements_of(data_type).is_some()
 }
 
 /// Bitmaps are whole 32-bit words, since kernels write them a word at a time.
@@ -57,7 +65,7 @@ pub struct DeviceColumn {
     pub(crate) validity: Option<Arc<Buffer>>,
     /// The strings of a dictionary, which may repeat. The values are then 32-bit positions among them.
     pub(crate) entries: Option<Arc<Buffer>>,
-    /// What long strings point into.
+    /// What lists and long strings point into.
     pub(crate) heaps: Vec<Arc<Buffer>>,
 }
 

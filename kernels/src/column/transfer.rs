@@ -7,7 +7,7 @@ use arrow::buffer::{BooleanBuffer, Buffer as HostBuffer, NullBuffer};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Decimal128Type};
 
-use super::{Batch, Column, DeviceColumn, Unfilled, bytes_for, device_bits, texts};
+use super::{Batch, Column, DeviceColumn, Unfilled, bytes_for, device_bits, is_viewed, lists, texts};
 use crate::gpu::{Buffer, Gpu};
 use crate::program::is_text;
 use crate::{Device, Error, Result};
@@ -36,13 +36,17 @@ fn send(gpu: &Gpu, bytes: HostBuffer, copies: &mut Copies) -> Result<Arc<Buffer>
     Ok(buffer)
 }
 
-/// The strings' views. Their long ones go to a new heap.
-fn send_texts(gpu: &Gpu, array: &dyn Array, heaps: &mut Vec<Arc<Buffer>>, copies: &mut Copies) -> Result<Arc<Buffer>> {
-    let (views, bytes) = texts::pack(array, |size| {
+/// The views of strings or lists. What they point to goes to a new heap.
+fn send_views(gpu: &Gpu, array: &dyn Array, heaps: &mut Vec<Arc<Buffer>>, copies: &mut Copies) -> Result<Arc<Buffer>> {
+    let reserve = |size| {
         heaps.extend((size > 0).then(|| gpu.allocate(size).map(Arc::new)).transpose()?);
         Ok(heaps.last().map_or(0, |heap| heap.address()))
-    })?;
-    copies.extend(heaps.last().map(|heap| (HostBuffer::from_vec(bytes), heap.clone())));
+    };
+    let (views, bytes) = match lists::elements_of(array.data_type()) {
+        Some(elements) => lists::pack(array, elements, reserve)?,
+        None => texts::pack(array, reserve).map(|(views, bytes)| (views, HostBuffer::from_vec(bytes)))?,
+    };
+    copies.extend(heaps.last().map(|heap| (bytes, heap.clone())));
     send(gpu, HostBuffer::from_vec(views), copies)
 }
 
@@ -53,9 +57,9 @@ fn send_column(gpu: &Gpu, array: &ArrayRef, bits: usize, copies: &mut Copies) ->
     let (bits, values, entries) = match dictionary {
         Some(dictionary) => {
             let positions = send(gpu, fixed_values(&cast(dictionary.keys(), &DataType::UInt32)?)?, copies)?;
-            (32, positions, Some(send_texts(gpu, dictionary.values(), &mut heaps, copies)?))
+            (32, positions, Some(send_views(gpu, dictionary.values(), &mut heaps, copies)?))
         }
-        None if is_text(array.data_type()) => (bits, send_texts(gpu, array, &mut heaps, copies)?, None),
+        None if is_viewed(array.data_type()) => (bits, send_views(gpu, array, &mut heaps, copies)?, None),
         None => (bits, send(gpu, fixed_values(array)?, copies)?, None),
     };
     let nulls = array.logical_nulls().filter(|nulls| nulls.null_count() > 0);
@@ -70,9 +74,11 @@ impl DeviceColumn {
     fn parts(&self, gpu: &Gpu, first: usize, rows: usize) -> Result<Vec<(Arc<Buffer>, usize, usize)>> {
         let part = |buffer: &Arc<Buffer>, bits: usize| (buffer.clone(), first * bits / 8, bytes_for(rows, bits));
         let mut parts = Vec::from_iter(self.validity.iter().map(|bitmap| part(bitmap, 1)));
-        match is_text(&self.data_type) {
-            true => parts.extend(self.packed(gpu, first, rows)?.map(|buffer| (buffer.clone(), 0, buffer.bytes()))),
-            false => parts.push(part(&self.values, self.bits)),
+        let whole = |buffer: Arc<Buffer>| (buffer.clone(), 0, buffer.bytes());
+        match lists::elements_of(&self.data_type) {
+            Some((_, width)) => parts.extend(self.packed_lists(gpu, first, rows, width)?.map(whole)),
+            None if is_text(&self.data_type) => parts.extend(self.packed(gpu, first, rows)?.map(whole)),
+            None => parts.push(part(&self.values, self.bits)),
         }
         Ok(parts)
     }
@@ -81,6 +87,9 @@ impl DeviceColumn {
     fn array(&self, rows: usize, mut next: impl FnMut() -> HostBuffer) -> Result<ArrayRef> {
         let nulls = self.validity.as_ref().map(|_| NullBuffer::new(BooleanBuffer::new(next(), 0, rows)));
         let (data_type, values) = (self.data_type.clone(), next());
+        if let Some((field, _)) = lists::elements_of(&data_type) {
+            return lists::unpack([values, next(), next()], nulls, field, &data_type);
+        }
         Ok(match data_type {
             DataType::Decimal128(..) if self.bits == 64 => {
                 let wide = values.typed_data::<i64>().iter().map(|&value| i128::from(value));

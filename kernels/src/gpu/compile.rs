@@ -15,7 +15,9 @@ use super::driver::{Handle, cuda};
 use crate::{Error, Result};
 
 /// What a `.cu` file may `#include`, besides "generated.cuh".
-const HEADERS: [(&str, &str); 11] = [
+const HEADERS: [(&str, &str); 13] = [
+    ("list.cuh", include_str!("../column/list.cuh")),
+    ("lists.cuh", include_str!("../program/codegen/lists.cuh")),
     ("text.cuh", include_str!("../column/text.cuh")),
     ("strings.cuh", include_str!("../program/codegen/strings.cuh")),
     ("decimals.cuh", include_str!("../program/codegen/decimals.cuh")),

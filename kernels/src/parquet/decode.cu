@@ -11,7 +11,7 @@ constexpr u64 NANOSECONDS_A_DAY = 86400000000000ull;
 
 // See parcel.rs and runs.rs.
 struct Tile {
-    u64 values, dictionary, to_values, to_validity, to_row, validity, runs;
+    u64 values, dictionary, to_values, to_validity, to_row, notes, validity, runs;
     u32 run_count, run_bits, rows, first_value, dictionary_size, stored_bits, to_bits, chunk, conversion, first_entry;
 };
 enum Conversion { None, SignExtended, BigEndian, Position };
@@ -61,12 +61,13 @@ INLINE void clear_bits(u64 bitmap, u64 row, u32 bits) {
 extern "C" __global__ void __launch_bounds__(THREADS) decode(const Tile* __restrict__ tiles, u64 notes, u32* fault) {
     __shared__ u32 valid[THREADS], values_before[THREADS];
     const Tile tile = tiles[blockIdx.x];
+    notes += tile.notes;
     const Run* runs = reinterpret_cast<const Run*>(notes + tile.runs);
 
     u32 own_row = threadIdx.x * 32, present = low_bits(i64(tile.rows) - own_row), word = present, total;
     if (present && tile.validity != ALL_VALID) {
         word &= word_at(notes, tile.validity + own_row);
-        clear_bits(tile.to_validity, tile.to_row + own_row, present & ~word);
+        if (tile.to_validity) clear_bits(tile.to_validity, tile.to_row + own_row, present & ~word);
     }
     valid[threadIdx.x] = word;
     values_before[threadIdx.x] = tile.first_value + sum_before<THREADS>(__popc(word), total);

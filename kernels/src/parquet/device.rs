@@ -11,20 +11,27 @@ use parquet::file::metadata::ColumnChunkMetaData;
 use super::chunk::{Chunk, Target};
 use super::codec::Decompressor;
 use super::file::Contents;
+use super::lists::Elements;
 use super::pages::{Pages, Scratch, damaged};
 use super::parcel::Parcel;
+use super::snappy::{Deferred, worthwhile_bytes};
 use super::texts::Texts;
 use super::{Piece, host, unit_rows};
 use crate::Result;
+use crate::column::lists::elements_of;
 use crate::column::{Batch, Column, DeviceColumn, bytes_for, device_bits};
-use crate::gpu::{Gpu, source};
+use crate::gpu::Gpu;
 use crate::program::is_text;
+
+/// Where the GPU decompresses, it holds about this much of the pages at once.
+const WAVE_BYTES: usize = 1 << 30;
 
 /// The chunk and the width of its values, if the GPU can make `field` of them.
 fn decodable<'a>(piece: &'a Piece, field: &Field) -> Option<(&'a ColumnChunkMetaData, usize)> {
-    let to_bits = device_bits(field.data_type())?;
+    let (element, depth) = elements_of(field.data_type()).map_or((field, 0), |(element, _)| (element, 1));
+    let to_bits = device_bits(element.data_type())?;
     let chunk = piece.file.chunks(piece.row_group, field.name()).next()?;
-    let stored_bits = match (chunk.column_type(), field.data_type()) {
+    let stored_bits = match (chunk.column_type(), element.data_type()) {
         (Stored::BOOLEAN, _) => 1,
         // The host makes views of the strings as it finds their ends.
         (Stored::BYTE_ARRAY, text) if is_text(text) => 128,
@@ -38,8 +45,9 @@ fn decodable<'a>(piece: &'a Piece, field: &Field) -> Option<(&'a ColumnChunkMeta
         _ => return None,
     };
     let usable = piece.file.column(field.name())?.1.data_type() == field.data_type()
-        && chunk.column_descr().max_rep_level() == 0
-        && chunk.column_descr().max_def_level() <= 1
+        && chunk.column_descr().max_rep_level() == depth
+        && chunk.column_descr().max_def_level() <= 1 + 2 * depth
+        && (depth == 0 || piece.rows.len() == piece.file.rows(piece.row_group))
         && Decompressor::supports(chunk.compression());
     usable.then_some((chunk, stored_bits))
 }
@@ -54,10 +62,14 @@ pub(super) fn read(gpu: &Gpu, schema: &Schema, unit: &[Piece]) -> Result<Batch> 
             let ones = || gpu.allocate_filled(bytes_for(rows, 1), 0xff).map(Arc::new);
             let optional = chunks.iter().any(|(chunk, _)| {
                 let counted = chunk.statistics().and_then(|statistics| statistics.null_count_opt());
-                chunk.column_descr().max_def_level() > 0 && counted != Some(0)
+                chunk.column_descr().max_def_level() > 0
+                    && (counted != Some(0) || chunk.column_descr().max_rep_level() > 0)
             });
             let texts =
                 is_text(field.data_type()).then(|| Texts::new(gpu, chunks.iter().map(|chunk| chunk.0))).transpose()?;
+            let elements = elements_of(field.data_type())
+                .map(|(_, bytes)| Elements::new(gpu, chunks.iter().map(|chunk| chunk.0), bytes))
+                .transpose()?;
             let bits = if texts.as_ref().is_some_and(Texts::stay_positions) { 32 } else { bits };
             let values = if bits == 1 { ones()? } else { gpu.allocate(bytes_for(rows, bits))?.into() };
             let column = DeviceColumn {
@@ -69,6 +81,7 @@ pub(super) fn read(gpu: &Gpu, schema: &Schema, unit: &[Piece]) -> Result<Batch> 
                 field,
                 column,
                 texts,
+                elements,
                 has_nulls: AtomicBool::new(false),
                 declined: AtomicBool::new(false),
             });
@@ -80,6 +93,7 @@ pub(super) fn read(gpu: &Gpu, schema: &Schema, unit: &[Piece]) -> Result<Batch> 
     for mut target in targets.into_iter().filter(|target| !target.declined.load(Relaxed)) {
         target.column.validity.take_if(|_| !target.has_nulls.load(Relaxed));
         target.texts.map(|texts| texts.complete(gpu, &mut target.column)).transpose()?;
+        target.column.heaps.extend(target.elements.map(|elements| Arc::new(elements.heap)));
         columns[target.position] = Some(Column::Device(target.column));
     }
     let others: Vec<usize> = (0..columns.len()).filter(|&c| columns[c].is_none()).collect();
@@ -103,10 +117,32 @@ fn decode(gpu: &Gpu, unit: &[Piece], targets: &[Target]) -> Result<()> {
         }
         to_row += piece.rows.len();
     }
-    let kernel = gpu.kernel(source!("decode.cu"), "", c"decode")?;
-    let fault = gpu.put(&[u32::MAX])?;
+    let (fault, mut rest) = (gpu.put(&[u32::MAX])?, &chunks[..]);
+    while !rest.is_empty() {
+        let mut staged = 0usize;
+        let has_room = |chunk: &&Chunk| {
+            staged < WAVE_BYTES && {
+                staged = staged.saturating_add(chunk.metadata.uncompressed_size().max(0) as usize);
+                true
+            }
+        };
+        let count = if rest.iter().any(|chunk| worthwhile_bytes(chunk.metadata) > 0) {
+            rest.iter().take_while(has_room).count()
+        } else {
+            rest.len()
+        };
+        decode_wave(gpu, rest.split_off(..count).unwrap_or_default(), fault.address())?;
+    }
+    match chunks.get(gpu.get::<u32>(&fault)?[0] as usize) {
+        Some(chunk) => Err(chunk.error(damaged("a page is damaged, or a value is outside its dictionary or its type"))),
+        None => Ok(()),
+    }
+}
+
+fn decode_wave(gpu: &Gpu, chunks: &[Chunk], fault: u64) -> Result<()> {
+    let deferred = Deferred::new(gpu, &Vec::from_iter(chunks.iter().map(|chunk| worthwhile_bytes(chunk.metadata))))?;
     gpu.on_lanes(chunks.iter().collect(), |lane, chunks| {
-        let mut parcel = Parcel::new(lane, kernel, fault.address());
+        let mut parcel = Parcel::new(lane, deferred.as_ref(), fault);
         let (mut scratch, mut open) = (Scratch::default(), None::<(&Piece, Contents)>);
         for chunk in chunks.filter(|chunk| !chunk.target.declined.load(Relaxed)) {
             open.take_if(|(piece, _)| !Arc::ptr_eq(&piece.file, &chunk.piece.file));
@@ -118,8 +154,5 @@ fn decode(gpu: &Gpu, unit: &[Piece], targets: &[Target]) -> Result<()> {
         }
         parcel.send()
     })?;
-    match chunks.get(gpu.get::<u32>(&fault)?[0] as usize) {
-        Some(chunk) => Err(chunk.error(damaged("a value is outside its dictionary or its type"))),
-        None => Ok(()),
-    }
+    deferred.map_or(Ok(()), |deferred| deferred.finish(gpu, fault))
 }

@@ -33,9 +33,20 @@ pub struct ParquetFile {
 impl ParquetFile {
     /// Reads the footer.
     pub fn open(path: PathBuf) -> Result<ParquetFile> {
+        ParquetFile::with_footer(path, |_, _| None)
+    }
+
+    /// `known` gives the footer of a file of that size and time, if it has been read already.
+    pub fn with_footer(
+        path: PathBuf,
+        known: impl Fn(u64, SystemTime) -> Option<Arc<ParquetMetaData>>,
+    ) -> Result<ParquetFile> {
         let open = || -> Result<ParquetFile, Box<dyn std::error::Error>> {
             let contents = Contents::open(&path)?;
-            let footer = Arc::new(ParquetMetaDataReader::new().parse_and_finish(&contents)?);
+            let footer = match contents.version.1.and_then(|time| known(contents.version.0, time)) {
+                Some(footer) => footer,
+                None => Arc::new(ParquetMetaDataReader::new().parse_and_finish(&contents)?),
+            };
             check_layout(&footer, contents.version.0)?;
             let reader = ArrowReaderMetadata::try_new(footer, ArrowReaderOptions::new())?;
             let mut leaves = vec![Vec::new(); reader.schema().fields().len()];
@@ -92,7 +103,7 @@ impl ParquetFile {
     }
 
     /// The chunks of a top-level column: one, unless it is nested.
-    pub(super) fn chunks(&self, row_group: usize, name: &str) -> impl Iterator<Item = &ColumnChunkMetaData> {
+    pub fn chunks(&self, row_group: usize, name: &str) -> impl Iterator<Item = &ColumnChunkMetaData> {
         let leaves = self.columns.get(name).into_iter().flat_map(|column| &column.1);
         leaves.map(move |&leaf| self.footer().row_group(row_group).column(leaf))
     }

@@ -113,6 +113,16 @@ fn skip(bytes: &mut &[u8], kind: u8, depth: usize) -> Option<()> {
 
 impl PageHeader {
     /// `None` if the header is damaged, or goes on past `bytes`.
+    /// How many bytes are never compressed, and whether the others may be.
+    pub fn plain_start(&self) -> (usize, bool) {
+        match self.kind {
+            PageKind::DataV2 { repetition_bytes, definition_bytes, compressed } => {
+                (repetition_bytes + definition_bytes, compressed)
+            }
+            _ => (0, true),
+        }
+    }
+
     pub fn parse(bytes: &[u8]) -> Option<PageHeader> {
         let (mut rest, mut details) = (bytes, None);
         let Fields(page) = read_struct(&mut rest, MOST_DEPTH, &mut |id, fields| details = Some((id, fields)))?;

@@ -6,9 +6,11 @@ mod device;
 mod file;
 mod header;
 mod host;
+mod lists;
 mod pages;
 mod parcel;
 mod runs;
+mod snappy;
 mod texts;
 
 use std::ops::Range;

@@ -8,7 +8,7 @@ use parquet::basic::Compression;
 use parquet::file::metadata::ColumnChunkMetaData;
 
 use super::codec::Decompressor;
-use super::header::{PageHeader, PageKind};
+use super::header::PageHeader;
 
 /// Most headers fit in this, and so do the pages of very small chunks.
 const WINDOW_BYTES: usize = 2048;
@@ -82,7 +82,8 @@ impl<'a> Pages<'a> {
         Ok(header)
     }
 
-    fn read(&self, to: &mut [u8]) -> io::Result<()> {
+    /// The page as it is stored.
+    pub fn read(&self, to: &mut [u8]) -> io::Result<()> {
         match self.in_window(self.body).get(..to.len()) {
             Some(bytes) => to.copy_from_slice(bytes),
             None => self.file.read_exact_at(to, self.body)?,
@@ -92,12 +93,7 @@ impl<'a> Pages<'a> {
 
     /// Fills `to`, of the header's `plain_bytes`. A page that is stored plain is read straight in.
     pub fn read_page(&mut self, header: &PageHeader, to: &mut [u8]) -> io::Result<()> {
-        let (levels, compressed) = match header.kind {
-            PageKind::DataV2 { repetition_bytes, definition_bytes, compressed } => {
-                (repetition_bytes + definition_bytes, compressed)
-            }
-            _ => (0, true),
-        };
+        let (levels, compressed) = header.plain_start();
         let plain = !compressed || self.codec == Compression::UNCOMPRESSED;
         if levels > header.stored_bytes.min(to.len()) || (plain && header.stored_bytes != to.len()) {
             return Err(damaged("a page's sizes disagree"));

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::snappy::Deferred;
 use crate::Result;
-use crate::gpu::{Buffer, Grid, Kernel, Lane, SLOT_BYTES};
+use crate::gpu::{Buffer, Gpu, Grid, Lane, SLOT_BYTES, source};
 
 const THREADS: usize = 256;
 pub(super) const TILE_ROWS: usize = THREADS * 32;
@@ -36,6 +37,8 @@ pub(super) struct Tile {
     pub to_values: u64,
     pub to_validity: u64,
     pub to_row: u64,
+    /// Where the notes are, unless the launch says so.
+    pub notes: u64,
     /// The bit in the notes where the rows' validity starts, or `ALL_VALID`.
     pub validity: u64,
     /// The byte in the notes where the runs start.
@@ -66,7 +69,8 @@ pub(super) struct Placed {
 
 pub(super) struct Parcel<'a> {
     lane: &'a mut Lane,
-    kernel: Kernel,
+    /// With it, the tiles are not decoded yet.
+    pub deferred: Option<&'a Deferred>,
     /// Receives the least `chunk` with a fault.
     fault: u64,
     /// Where the slot will land, and how much of it is filled.
@@ -78,11 +82,19 @@ pub(super) struct Parcel<'a> {
     borrowed: Vec<Placed>,
 }
 
+/// # Safety
+/// Every length in a tile must have been checked against its page. The kernel checks dictionary positions.
+pub(super) unsafe fn decode_tiles(gpu: &Gpu, tiles: u64, count: usize, notes: u64, fault: u64) -> Result<()> {
+    let kernel = gpu.kernel(source!("decode.cu"), "", c"decode")?;
+    // SAFETY: the caller vouches for the tiles.
+    unsafe { gpu.launch(kernel, Grid::new(count, THREADS), &[tiles, notes, fault]) }
+}
+
 impl<'a> Parcel<'a> {
-    pub fn new(lane: &'a mut Lane, kernel: Kernel, fault: u64) -> Self {
+    pub fn new(lane: &'a mut Lane, deferred: Option<&'a Deferred>, fault: u64) -> Self {
         Parcel {
             lane,
-            kernel,
+            deferred,
             fault,
             landing: None,
             filled: 0,
@@ -173,7 +185,7 @@ impl<'a> Parcel<'a> {
     pub fn send(&mut self) -> Result<()> {
         let tiles_start = self.notes.len() as u64;
         let mut notes = std::mem::take(&mut self.notes);
-        notes.extend(bytemuck::cast_slice(&self.tiles));
+        notes.extend(bytemuck::cast_slice(if self.deferred.is_some() { &[] } else { &self.tiles[..] }));
         let (filled, landing) = (std::mem::take(&mut self.filled), self.landing.take());
         let notes = match &landing {
             Some(landing) if filled + notes.len() <= SLOT_BYTES => {
@@ -185,14 +197,21 @@ impl<'a> Parcel<'a> {
                 self.lane.send(filled, landing, 0)?;
                 self.upload(&notes)?
             }
-            None if notes.is_empty() => return Ok(()),
+            None if notes.is_empty() && self.tiles.is_empty() && self.borrowed.is_empty() => return Ok(()),
             None => self.upload(&notes)?,
         };
-        let grid = Grid::new(self.tiles.len(), THREADS);
-        let arguments = [notes.address + tiles_start, notes.address, self.fault];
-        // SAFETY: every length in a tile was checked against its page, and the kernel checks
-        // dictionary positions. The pages are freed on this stream, after the launch.
-        unsafe { self.lane.gpu.launch(self.kernel, grid, &arguments)? };
+        match self.deferred.map(|deferred| deferred.waiting.lock()) {
+            Some(mut waiting) => {
+                waiting.tiles.extend(self.tiles.iter().map(|tile| Tile { notes: notes.address, ..*tile }));
+                waiting.memory.extend(
+                    self.borrowed.drain(..).chain([notes]).chain(landing.map(|_memory| Placed { address: 0, _memory })),
+                );
+            }
+            // SAFETY: the tiles were checked as they were made. The pages are freed on this stream, after the launch.
+            None => unsafe {
+                decode_tiles(&self.lane.gpu, notes.address + tiles_start, self.tiles.len(), notes.address, self.fault)?
+            },
+        }
         self.tiles.clear();
         self.borrowed.clear();
         Ok(())

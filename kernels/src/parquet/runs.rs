@@ -3,6 +3,7 @@
 
 use arrow::array::BooleanBufferBuilder;
 use arrow::buffer::BooleanBuffer;
+use arrow::util::bit_util::get_bit;
 use bytemuck::{Pod, Zeroable};
 
 use super::header::varint;
@@ -44,6 +45,21 @@ pub(super) fn find_runs(bytes: &[u8], bits: usize, count: usize) -> Option<Vec<R
         found += length;
     }
     Some(runs)
+}
+
+/// The first `count` values of up to 8 bits, each with how many times it comes in a row.
+pub(super) fn expand(bytes: &[u8], bits: usize, count: usize) -> Option<impl Iterator<Item = (u32, usize)>> {
+    let runs = find_runs(bytes, bits, count)?;
+    let ends = Vec::from_iter(runs.iter().skip(1).map(|run| run.first_value()).chain([count]));
+    Some(runs.into_iter().zip(ends).flat_map(move |(run, end)| {
+        let (is_repeated, length) = (run.start & REPEATED != 0, end - run.first_value());
+        let packed = move |at: usize| {
+            let bit = |k: usize| u32::from(get_bit(&bytes[run.payload as usize..], at * bits + k)) << k;
+            (0..bits).map(bit).sum()
+        };
+        (0..if is_repeated { length.min(1) } else { length })
+            .map(move |at| if is_repeated { (run.payload, length) } else { (packed(at), 1) })
+    }))
 }
 
 /// The validity that one-bit definition levels stand for: `Some(None)` if no row is NULL.

@@ -9,8 +9,9 @@ use arrow::datatypes::DataType;
 
 use super::codegen::{Words, expression};
 use super::loader::Loader;
-use super::{Functions, Graph, NodeId, NodeMap, Op, Program, cpu, is_plain, is_text};
-use crate::column::{Batch, Column, DeviceColumn, device_bits};
+use super::{Functions, Graph, NodeId, NodeMap, Op, Program, cpu, is_plain};
+use crate::column::lists::elements_of;
+use crate::column::{Batch, Column, DeviceColumn, device_bits, is_viewed};
 use crate::gpu::{Buffer, Gpu, Grid, source};
 use crate::{Error, Result};
 
@@ -20,10 +21,14 @@ const BLOCK_ROWS: usize = 4096;
 const MOST_NODES: usize = 2000;
 
 impl Graph {
-    /// Whether the node reads or yields a type that stays on the host.
+    /// Whether the node reads or yields a type that stays on the host, or makes a list, which only the host does.
     pub(crate) fn is_on_host(&self, id: NodeId) -> bool {
-        let on_host = |id: &NodeId| device_bits(self.data_type(*id)).is_none();
-        on_host(&id) || self[id].args.iter().any(on_host)
+        let (node, on_host) = (&self[id], |id: &NodeId| device_bits(self.data_type(*id)).is_none());
+        let makes_list = || {
+            matches!(node.op, Op::List | Op::Cast(_) | Op::Literal(_) | Op::Subquery(_))
+                && elements_of(&node.data_type).is_some()
+        };
+        on_host(&id) || node.args.iter().any(on_host) || makes_list()
     }
 
     fn is_barrier(&self, id: NodeId) -> bool {
@@ -45,7 +50,9 @@ impl Graph {
             Op::Cast(_) => {
                 let (from, to) = (self.data_type(node.args[0]), &node.data_type);
                 let unpacks = from.is_numeric() || matches!(from, DataType::Dictionary(..));
-                (unpacks && is_plain(to)) || from.is_null()
+                (unpacks && is_plain(to))
+                    || from.is_null()
+                    || (elements_of(from).is_some() && elements_of(to).is_some())
             }
             Op::Input(_) | Op::Literal(_) | Op::Subquery(_) | Op::Pick(_) => true,
             Op::Element { .. } | Op::List => true,
@@ -218,7 +225,7 @@ fn write_rows(gpu: &Gpu, outputs: &Loader) -> Result<Vec<Column>> {
         outcome = launch();
     }
     outcome?;
-    for (output, column) in columns.iter_mut().enumerate().filter(|(_, column)| is_text(&column.data_type)) {
+    for (output, column) in columns.iter_mut().enumerate().filter(|(_, column)| is_viewed(&column.data_type)) {
         column.hold(&outputs.heaps(output));
         column.hold(heap.as_slice());
     }

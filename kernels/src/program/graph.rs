@@ -208,8 +208,8 @@ impl Graph {
     pub(crate) fn can_be_null(&self, id: NodeId, args: &[bool]) -> bool {
         match &self[id].op {
             Op::Literal(value) => value.0.logical_null_count() > 0,
-            Op::Cast(CastMode::Null) | Op::FloatKey | Op::Subquery(_) => true,
-            Op::Call(name) if matches!(&**name, "nullif" | "date_part") => true,
+            Op::Cast(CastMode::Null) | Op::FloatKey | Op::Subquery(_) | Op::Element { .. } => true,
+            Op::Call(name) if matches!(&**name, "nullif" | "date_part" | "array_element") => true,
             Op::Compare(Comparison::Distinct | Comparison::NotDistinct) => false,
             Op::IsNull | Op::Indicator(_) => false,
             Op::Scale(scale) if scale.fill.is_some() => false,

@@ -6,6 +6,7 @@
 // A thread loads four consecutive rows in one access, and several such loads before it uses any.
 #pragma once
 #include "decimals.cuh"
+#include "lists.cuh"
 #include "strings.cuh"
 #include "times.cuh"
 
@@ -74,6 +75,14 @@ template <bool HAS_ENTRIES> INLINE Loaded<Text> load_texts(u64 address, u64 entr
         if ((valid & rows.live) >> i & 1)
             texts.values.at[i] = HAS_ENTRIES ? text_in(entries, 0, positions.at[i]) : text_in(address, 0, rows.first + i);
     return texts;
+}
+
+INLINE Loaded<List> load_lists(u64 address, u32 valid, Rows rows) {
+    Loaded<List> lists = {load_column<List>(address, rows).values, valid};
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        if (!((valid & rows.live) >> i & 1)) lists.values.at[i] = {};
+    return lists;
 }
 
 // Defines Real, SHAPES, each Shape, for_each_shape, and the settings of the including kernel.

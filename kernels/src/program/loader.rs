@@ -10,7 +10,7 @@ use arrow::datatypes::DataType;
 use super::codegen::{Words, c_type, expression, same_expression};
 use super::cpu::Evaluator;
 use super::gpu::Run;
-use super::{Functions, NodeId, Op, Program, is_text};
+use super::{Functions, NodeId, Op, Program};
 use crate::column::{Batch, device_bits};
 use crate::gpu::{Buffer, Gpu, Grid, Kernel, Source};
 use crate::{Device, Error, Result};
@@ -112,7 +112,7 @@ impl<'a> Loader<'a> {
         numbered.map(|(index, entry)| (self.program.output_type(index), entry.nullable))
     }
 
-    /// All that an output's strings may point into, but for the arena.
+    /// All that an output's views may point into, but for the arena.
     pub(super) fn heaps(&self, output: usize) -> Vec<Arc<Buffer>> {
         let read = self.program.graph.columns_read(&self.program.outputs[output..=output]);
         let columns = read.into_iter().filter_map(|column| self.batch.columns[column].device().ok());
@@ -241,17 +241,16 @@ fn shape(program: &Program, batch: &Batch, root: NodeId, without_code: bool) -> 
                 continue;
             }
             let _ = write!(fields, " Loaded<{t}> c{number};");
-            loads.push(if is_text(&column.data_type) {
-                let valid =
-                    addresses.get(1).map_or("15".into(), |validity| format!("load_nibble({validity}, rows.first)"));
-                format!(
+            let valid = addresses.get(1).map_or("15".into(), |validity| format!("load_nibble({validity}, rows.first)"));
+            loads.push(match t {
+                "Text" => format!(
                     "load_texts<{}>({}, {}, {valid}, rows)",
                     entries.is_some(),
                     addresses[0],
                     entries.as_deref().unwrap_or("0")
-                )
-            } else {
-                format!("load_column<{t}>({}, rows)", addresses.join(", "))
+                ),
+                "List" => format!("load_lists({}, {valid}, rows)", addresses[0]),
+                _ => format!("load_column<{t}>({}, rows)", addresses.join(", ")),
             });
             format!("in.c{number}[i]")
         } else {

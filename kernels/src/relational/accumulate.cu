@@ -29,7 +29,7 @@ INLINE u128 fixed_point(f64 x, u64 size) {
 }
 
 template <class T> INLINE u128 addend(const Accumulator& to, T value, u32 group) {
-    if constexpr (!same<T, Text> && !same<T, Interval>) {
+    if constexpr (!same<T, Text> && !same<T, Interval> && !same<T, List>) {
         if constexpr (same<T, f64>) {
             if (to.kind == FloatSum) return fixed_point(value, __ldg(to.sizes + group));
             if (to.kind == Size) return bit_cast<u64>(value) & ~SIGN;

@@ -12,7 +12,6 @@ mod keys;
 mod pairs;
 mod quantiles;
 mod radix;
-mod scan;
 mod sheet;
 mod sort;
 mod spreads;

@@ -3,8 +3,8 @@
 use arrow::datatypes::DataType;
 
 use super::groups::Table;
-use super::scan::Starts;
 use crate::Result;
+use crate::column::Starts;
 use crate::column::{DeviceColumn, Indices};
 use crate::gpu::{Buffer, Gpu, Source, source};
 

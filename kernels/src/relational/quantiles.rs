@@ -8,10 +8,10 @@ use arrow::datatypes::DataType::{self, Float64, Int64, UInt32};
 
 use super::accumulate::Fold;
 use super::aggregate::{Function, Measure, Work};
-use super::scan::Starts;
 use super::sheet::Sheet;
 use super::sort;
 use crate::Result;
+use crate::column::Starts;
 use crate::column::{DeviceColumn, Indices};
 use crate::program::Arithmetic::{Add, Divide, Multiply, Subtract};
 use crate::program::{Comparison, NodeId, Op};

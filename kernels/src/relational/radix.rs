@@ -1,9 +1,9 @@
 //! Sorts by keys of a fixed width. Only the bits in which they differ are packed into words and sorted.
 
 use super::keys::Keys;
-use super::scan::Starts;
 use crate::Result;
 use crate::column::Indices;
+use crate::column::Starts;
 use crate::gpu::{Gpu, Grid, source};
 
 const THREADS: usize = 256;

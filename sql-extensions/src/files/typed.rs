@@ -7,10 +7,13 @@ use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::catalog::Session;
 use datafusion::common::{ColumnStatistics, Result, ScalarValue, Statistics, internal_datafusion_err, plan_err};
 use datafusion::datasource::file_format::FileFormat;
+use datafusion::datasource::file_format::parquet::ParquetFormat;
 use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::parquet::metadata::DFParquetMetadata;
 use datafusion::datasource::physical_plan::{FileGroup, FileScanConfigBuilder};
 use datafusion::datasource::table_schema::TableSchema;
 use datafusion::execution::SessionState;
+use datafusion::parquet::file::metadata::{PageIndexPolicy, ParquetMetaData};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::empty::EmptyExec;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -39,7 +42,27 @@ pub(super) async fn make_readable(file: &mut Listed, is_arrow: bool, scope: &Sco
     }
 }
 
-fn consistent(statistics: Statistics) -> Result<Statistics> {
+/// Sets the statistics of the `wanted` columns. Those of the others, and the page index, would take longer than a scan on the GPU.
+async fn read_footer(
+    state: &dyn Session,
+    file: &Listed,
+    schema: &Schema,
+    wanted: &[usize],
+    statistics: &mut Statistics,
+) -> Result<Arc<ParquetMetaData>> {
+    let footer = DFParquetMetadata::new(&*file.location.store, &file.status)
+        .with_metadata_size_hint(state.config_options().execution.parquet.metadata_size_hint)
+        .with_file_metadata_cache(Some(state.runtime_env().cache_manager.get_file_metadata_cache()))
+        .with_page_index_policy(Some(PageIndexPolicy::Skip))
+        .fetch_metadata()
+        .await?;
+    let wanted: Vec<usize> = wanted.iter().copied().filter(|&column| column < schema.fields().len()).collect();
+    let found = DFParquetMetadata::statistics_from_parquet_metadata(&footer, &Arc::new(schema.project(&wanted)?))?;
+    statistics.num_rows = found.num_rows;
+    wanted
+        .into_iter()
+        .zip(found.column_statistics)
+        .for_each(|(column, own)| statistics.column_statistics[column] = own);
     let is_reversed = |column: &ColumnStatistics| {
         column
             .min_value
@@ -49,7 +72,7 @@ fn consistent(statistics: Statistics) -> Result<Statistics> {
     };
     match statistics.column_statistics.iter().any(is_reversed) {
         true => plan_err!("it is damaged: a column's least value is above its greatest"),
-        false => Ok(statistics),
+        false => Ok(footer),
     }
 }
 
@@ -123,16 +146,14 @@ impl TypedFormat {
         let own = Arc::new(Schema::new_with_metadata(own, schema.metadata().clone()));
         let options = &state.config_options().execution;
         let described = |(file, values): (Listed, Vec<ScalarValue>)| {
-            let own = own.clone();
+            let (own, projection) = (own.clone(), &projection);
             async move {
-                let inferred = unless_damaged(self.0.infer_stats(state, &location.store, own.clone(), &file.status));
-                let statistics = match options.collect_statistics {
-                    true => {
-                        inferred.await.and_then(consistent).map_err(|error| unreadable(&file.location.name, error))?
-                    }
-                    false => Statistics::new_unknown(&own),
-                };
-                let described = PartitionedFile::new_from_meta(file.status.clone()).with_partition_values(values);
+                let mut described = PartitionedFile::new_from_meta(file.status.clone()).with_partition_values(values);
+                let mut statistics = Statistics::new_unknown(&own);
+                if options.collect_statistics && self.0.downcast_ref::<ParquetFormat>().is_some() {
+                    let read = unless_damaged(read_footer(state, &file, &own, projection, &mut statistics)).await;
+                    described.extensions.insert_arc(read.map_err(|error| unreadable(&file.location.name, error))?);
+                }
                 Result::<_>::Ok(described.with_statistics(Arc::new(statistics)))
             }
         };

@@ -21,7 +21,7 @@ use crate::{external, joined};
 /// DataFusion's small batches are joined into ones of about this size.
 const CHUNK_BYTES: usize = 32 << 20;
 /// Keeps the bytes of a chunk's strings within 32-bit offsets.
-const MOST_VARIABLE_WIDTH_ROWS: usize = 1 << 16;
+pub(super) const MOST_VARIABLE_WIDTH_ROWS: usize = 1 << 16;
 
 #[derive(Clone)]
 pub(crate) struct Input {

@@ -5,6 +5,7 @@ mod cache;
 mod csv_scan;
 mod exec;
 mod input;
+mod join_filter;
 mod learning;
 mod relational;
 mod rows;

@@ -9,6 +9,7 @@ use warpframe_kernels::column::Batch;
 use warpframe_kernels::relational::{Aggregation, Join, Keep, Site, Sort, Window};
 
 use super::input::or_failure;
+use super::join_filter::JoinFilter;
 use super::{Batches, Flow, Input, Operator, Rows, Run};
 use crate::external;
 
@@ -47,6 +48,21 @@ impl Relational {
         let Work::Join(join) = &self.work else { return None };
         let columns = columns.iter().map(|&column| join.columns[column]).collect();
         Some(Relational { work: Work::Join(Join { columns, ..join.clone() }), details: self.details.clone() })
+    }
+
+    /// The batches of each input. They are read together, unless one can spare the other some of its work.
+    async fn collect(&self, input: Input, run: &Arc<Run>) -> Result<Vec<Vec<Batch>>> {
+        let filter = if let Work::Join(join) = &self.work { JoinFilter::of(join, &input.plans) } else { None };
+        let mut reads: Vec<_> = input.each().map(|input| input.at_least_one_batch(run.clone())).collect();
+        let Some(filter) = filter else { return try_join_all(reads).await };
+        let (side, first) = (filter.side, reads.remove(1 - filter.side).await?);
+        let narrow = move |run: &Run| {
+            let whole = Batch::concat(run.gpu()?, first).map_err(external)?;
+            filter.apply(run, &whole).map(|()| vec![whole])
+        };
+        let mut both = vec![run.blocking(narrow).await?];
+        both.insert(side, reads.remove(0).await?);
+        Ok(both)
     }
 
     fn apply(&self, run: &Run, inputs: Vec<Vec<Batch>>) -> Result<Vec<Batch>> {
@@ -115,7 +131,7 @@ impl Operator for Relational {
             return limited(input.stream(&run, super::Demand::OneAtATime), run, skip, fetch);
         }
         let all = stream::once(async move {
-            let inputs = try_join_all(input.each().map(|input| input.at_least_one_batch(run.clone()))).await?;
+            let inputs = self.collect(input, &run).await?;
             let batches = run.blocking(move |run| self.apply(run, inputs)).await?;
             Ok::<_, DataFusionError>(stream::iter(batches.into_iter().map(Ok)))
         });

@@ -9,6 +9,8 @@ use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_optimizer::pruning::{PruningPredicate, build_pruning_predicate};
 use datafusion::physical_plan::metrics::{Count, ExecutionPlanMetricsSet};
 
+use datafusion::parquet::file::statistics::Statistics;
+use parking_lot::Mutex;
 use warpframe_kernels::Device;
 use warpframe_kernels::parquet::{ParquetFile, Scan};
 
@@ -17,7 +19,7 @@ use crate::external;
 
 /// How much a scan decodes at a time for a consumer that streams.
 const CPU_STEP_BYTES: usize = 128 << 20;
-const GPU_STEP_BYTES: usize = 1 << 30;
+const GPU_STEP_BYTES: usize = 4 << 30;
 
 /// A guess, for types without a fixed width.
 const VARIABLE_WIDTH_BYTES: usize = 16;
@@ -33,6 +35,8 @@ pub(crate) struct ParquetScan {
     files: usize,
     /// Row groups that the statistics ruled out.
     pruned: usize,
+    /// Set by a join, before the scan starts, to those that may hold one of its keys.
+    narrowed: Mutex<Option<Scan>>,
 }
 
 impl ParquetScan {
@@ -51,7 +55,39 @@ impl ParquetScan {
             files: files.len(),
             pruned: files.iter().map(|file| file.footer().num_row_groups()).sum::<usize>() - row_groups.len(),
             scan: Scan { schema, row_groups },
+            narrowed: Mutex::default(),
         }
+    }
+
+    /// Each row group's least and greatest value of a column of integers or times, if they are known.
+    fn ranges(&self, column: usize) -> Option<Vec<[i64; 2]>> {
+        let field = self.scan.schema.field(column);
+        let is_whole = field.data_type().is_signed_integer()
+            || matches!(field.data_type(), DataType::Date32 | DataType::Timestamp(..));
+        let range = |(file, group): &(Arc<ParquetFile>, usize)| {
+            file.column(field.name()).filter(|(_, own)| is_whole && own.data_type() == field.data_type())?;
+            match file.chunks(*group, field.name()).next()?.statistics()? {
+                Statistics::Int32(values) => Some([*values.min_opt()?, *values.max_opt()?].map(i64::from)),
+                Statistics::Int64(values) => Some([*values.min_opt()?, *values.max_opt()?]),
+                _ => None,
+            }
+        };
+        self.scan.row_groups.iter().map(range).collect()
+    }
+
+    /// Whether the rows are in some order by the column, so that a range of it rules row groups out.
+    pub fn is_clustered_by(&self, column: usize) -> bool {
+        self.ranges(column)
+            .is_some_and(|ranges| ranges.iter().map(|range| range[0]).max() > ranges.iter().map(|range| range[1]).min())
+    }
+
+    /// Without a range, no row is wanted.
+    pub(super) fn keep_only(&self, column: usize, wanted: Option<[i64; 2]>) {
+        let overlaps = |[least, most]: &[i64; 2]| wanted.is_some_and(|[first, last]| first <= *most && *least <= last);
+        *self.narrowed.lock() = self.ranges(column).map(|ranges| {
+            let groups = self.scan.row_groups.iter().zip(ranges).filter(|(_, range)| overlaps(range));
+            Scan { schema: self.scan.schema.clone(), row_groups: groups.map(|(group, _)| group.clone()).collect() }
+        });
     }
 }
 
@@ -99,7 +135,13 @@ impl Operator for ParquetScan {
             (Device::Gpu(gpu), Demand::OneAtATime) => GPU_STEP_BYTES.min(gpu.memory_limit() / 8),
             (Device::Cpu, _) => CPU_STEP_BYTES,
         };
-        let steps = self.scan.steps(run.runtime.device.clone(), step_bytes / row_bytes(&self.scan.schema));
+        let steps = self
+            .narrowed
+            .lock()
+            .take()
+            .as_ref()
+            .unwrap_or(&self.scan)
+            .steps(run.runtime.device.clone(), step_bytes / row_bytes(&self.scan.schema));
         run.step_through(steps.map(|step| step.map_err(external)))
     }
 }

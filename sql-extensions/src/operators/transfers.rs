@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use datafusion::arrow::datatypes::DataType;
 use futures::{StreamExt, TryStreamExt, stream};
 use warpframe_kernels::column::Batch;
 
-use super::input::or_failure;
+use super::input::{MOST_VARIABLE_WIDTH_ROWS, or_failure};
 use super::{Batches, Flow, Input, Operator, Run};
 use crate::external;
 
@@ -55,7 +56,13 @@ impl Operator for Download {
 }
 
 pub(super) fn download(batches: Batches, run: Arc<Run>) -> Batches {
-    let size = (DOWNLOAD_VALUES / run.schema.fields().len().max(1)).next_power_of_two().max(32);
+    let has_offsets = |data_type: &DataType| data_type.is_nested() || *data_type == DataType::Utf8;
+    let most = if run.schema.fields().iter().any(|field| has_offsets(field.data_type())) {
+        MOST_VARIABLE_WIDTH_ROWS
+    } else {
+        usize::MAX
+    };
+    let size = (DOWNLOAD_VALUES / run.schema.fields().len().max(1)).next_power_of_two().clamp(32, most);
     let parts = batches.map_ok(move |batch| {
         let (batch, run): (Arc<Batch>, _) = (Arc::new(batch), run.clone());
         stream::iter((0..batch.rows).step_by(size)).then(move |first| {

@@ -82,7 +82,14 @@ pub(super) fn take_over(plan: &Plan, wanted: bool, options: &ConfigOptions) -> R
     let schema = Arc::new(table.table_schema().project(&columns)?);
     let open = |file: &&PartitionedFile| {
         let path = LocalFileSystem::new().path_to_filesystem(file.path())?;
-        ParquetFile::open(path).and_then(|file| file.viewed_as(table.file_schema())).map(Arc::new).map_err(external)
+        let status = &file.object_meta;
+        let known = |size, time| {
+            file.extensions.get_arc().filter(|_| (size, time) == (status.size, status.last_modified.into()))
+        };
+        ParquetFile::with_footer(path, known)
+            .and_then(|file| file.viewed_as(table.file_schema()))
+            .map(Arc::new)
+            .map_err(external)
     };
     let opened: Vec<Arc<ParquetFile>> = files.par_iter().map(open).collect::<Result<_>>()?;
     if !opened.iter().all(|file| has_same_nesting(file, &schema)) {

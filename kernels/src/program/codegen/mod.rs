@@ -4,6 +4,7 @@
 //! and fitted numbers go into words that travel beside it, and users' text goes nowhere.
 
 mod decimals;
+mod lists;
 mod strings;
 mod times;
 
@@ -16,6 +17,7 @@ use arrow::datatypes::{DataType, Int64Type};
 
 use super::{Arithmetic, CastMode, Comparison, Constant, Graph, Keys, Node, NodeId, Op, is_plain, is_text};
 use crate::column::device_bits;
+use crate::column::lists::elements_of;
 use crate::simd::with_real;
 
 /// The numbers that one output's code reads at run time.
@@ -60,6 +62,7 @@ impl Words {
         match is_text(value.data_type()) {
             _ if value.logical_null_count() > 0 => Some(format!("null<{t}>()")),
             true => Some(format!("literal({})", self.text(value)?)),
+            false if t == "List" => None,
             false => Some(format!("literal({})", self.add(t, &Constant(value.clone()).words()?))),
         }
     }
@@ -88,7 +91,7 @@ pub(super) fn c_type(data_type: &DataType) -> Option<&'static str> {
         }
         Interval(_) => device_bits(data_type).map(|_| "Interval")?,
         text if is_text(text) => "Text",
-        _ => return None,
+        list => elements_of(list).map(|_| "List")?,
     })
 }
 
@@ -109,7 +112,9 @@ pub(super) fn same_expression(a: &Node, b: &Node) -> bool {
         && match (&a.op, &b.op) {
             (Op::Scale(a), Op::Scale(b)) => a.fill.is_some() == b.fill.is_some(),
             (Op::Cast(a), Op::Cast(b)) => discriminant(a) == discriminant(b),
-            (Op::Input(_), Op::Input(_)) | (Op::Indicator(_), Op::Indicator(_)) => true,
+            (Op::Input(_), Op::Input(_))
+            | (Op::Indicator(_), Op::Indicator(_))
+            | (Op::Element { .. }, Op::Element { .. }) => true,
             _ => false,
         }
 }
@@ -159,7 +164,8 @@ pub(super) fn expression(graph: &Graph, id: NodeId, args: &[String], words: &mut
             let which = words.add("i32", &[which.unwrap_or(-1) as u64]);
             format!("indicator<{t}>({a}, {which})")
         }
-        Op::Pick(table) => {
+        Op::Element { index, width, .. } => lists::element(arg_type(0), &node.data_type, [*index, *width], a, words)?,
+        Op::Pick(table) if t != "List" => {
             let count = words.add("u32", &[table.0.len() as u64]);
             match is_text(&node.data_type) {
                 true => format!("pick_text({a}, {}, {count})", words.texts(&table.0)?),
@@ -172,7 +178,7 @@ pub(super) fn expression(graph: &Graph, id: NodeId, args: &[String], words: &mut
 
 /// Whether the device can compare two values of the type.
 pub fn is_ordered(data_type: &DataType) -> bool {
-    c_type(data_type).is_some_and(|t| t != "Interval")
+    c_type(data_type).is_some_and(|t| !matches!(t, "Interval" | "List"))
 }
 
 fn arithmetic(how: Arithmetic, data_type: &DataType, a: &str, b: &str) -> Option<String> {
@@ -263,6 +269,7 @@ fn function(graph: &Graph, id: NodeId, name: &str, args: &[String], words: &mut 
             args.iter().cloned().reduce(|a, b| format!("{function}({a}, {b})"))
         }
         _ if types.iter().any(|given| given.is_temporal()) => times::function(graph, id, name, args, words),
+        _ if elements_of(first).is_some() => lists::function(name, &types, returns, args),
         _ if is_text(first) => strings::function(name, &types, returns, args, words),
         ("+" | "-" | "*" | "/" | "%", _) => decimals::function(name, &types, returns, args, words),
         ("isnan", [_]) => Some(format!("from({x} != {x}, {a})")),

@@ -1,13 +1,13 @@
-//! Runs scan.cu.
+//! Runs starts.cu.
 
 use crate::Result;
 use crate::gpu::{Buffer, Gpu, Grid, Source, source};
 
-const SOURCE: Source = source!("scan.cu");
+const SOURCE: Source = source!("starts.cu");
 const THREADS: usize = 256;
 const TILE: usize = 8 * THREADS;
 
-pub(super) struct Starts {
+pub(crate) struct Starts {
     /// For each count the u64 sum of those before it, and then the total.
     pub sums: Buffer,
     total: Buffer,
