@@ -118,7 +118,7 @@ const GRAMMAR: &[(&str, &str)] = &[
         | trim(<string>) | ltrim(s, 'aΟ ') | rtrim(<string>, s) | left(s, k) | right(r, k) | (<text> || <text>) | concat(s, ' and ', n, c) \
         | CASE WHEN b THEN s ELSE 'a literal that is long' END | coalesce(s, r) | nullif(s, 'a') | big::VARCHAR",
     ),
-    ("pattern", "'%' | 'a%' | '%a' | '%ab%ab%' | '_' | '%__ト%' | 'a\\%b' | '%\\_%' | 'th%en b%s%' | '' | '%e_' | s"),
+    ("pattern", "'%' | 'a%' | '%a' | '%ab%ab%' | '_' | '%__ト%' | 'a\\%b' | '%\\_%' | 'th%en b%s%' | '' | '%e_'"),
     (
         "decimal",
         "d | e | d + e | d - 1 | d * d | e * d | e / nullif(d, 0) | d % nullif(e, 0) | -e | abs(d) | e::DECIMAL(38, 2) \
@@ -140,7 +140,7 @@ const GRAMMAR: &[(&str, &str)] = &[
     (
         "test",
         "b | n > 20 | k <> 1 | id % 7 < 3 | <string> < <text> | <string> = 'thirteen bytes and more' | s IN ('a', '', 'straße', 'thirteen byte') \
-        | <string> LIKE <pattern> | s NOT LIKE <pattern> | d BETWEEN -1 AND 4.5 | e > d | day < DATE '1970-06-01' | f IS NOT NULL | id < 0 \
+        | <string> LIKE <pattern> | s NOT LIKE <pattern> | r LIKE s | d BETWEEN -1 AND 4.5 | e > d | day < DATE '1970-06-01' | f IS NOT NULL | id < 0 \
         | starts_with(r, s) | ends_with(s, 'b') | contains(r, s) | x > (SELECT avg(x) FROM u)",
     ),
     ("where", " | WHERE <test> | WHERE (<test>) OR (<test>)"),
@@ -148,8 +148,7 @@ const GRAMMAR: &[(&str, &str)] = &[
         "measure",
         "count(*) | count(<column>) | count(DISTINCT <exact>) | sum(<summed>) | sum(f) | sum(DISTINCT n) | avg(<mean>) | avg(f) | min(<exact>) | max(<exact>) \
         | max(x) | min(<text>) | var(x) | var_pop(n) | stddev(y) | stddev_pop(x) | covar(x, n) | covar_pop(y, x) | corr(x, n) | median(x) | median(d) | median(n) \
-        | percentile_cont(0.3) WITHIN GROUP (ORDER BY x DESC) | quantile_cont(n, 0.9) | sum(<summed>) FILTER (WHERE <test>) | count(*) FILTER (WHERE <test>) \
-        | sum(id / k) FILTER (WHERE k <> 0)",
+        | percentile_cont(0.3) WITHIN GROUP (ORDER BY x DESC) | quantile_cont(n, 0.9) | sum(<summed>) FILTER (WHERE <test>) | count(*) FILTER (WHERE <test>) | sum(id / k)",
     ),
     ("exact", "k | n | big | huge | b | s | r | d | e | day | york"),
     ("summed", "k | n | big | huge | x | y | d | e | d * d"),

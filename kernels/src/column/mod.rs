@@ -30,11 +30,19 @@ const LAYOUT: Source = source!("layout.cu");
 /// A decimal of up to this many digits takes 64 bits on the device.
 const NARROW_DIGITS: u8 = 18;
 
+/// A dictionary of integers, which `length` makes of one of strings, is those integers on the device.
+pub(crate) fn unpacked(data_type: &DataType) -> &DataType {
+    match data_type {
+        DataType::Dictionary(_, values) if matches!(**values, DataType::Int32 | DataType::Int64) => values,
+        other => other,
+    }
+}
+
 /// The width of a value, for the types that live on the device. The others stay on the host, even
 /// in a device batch.
 pub fn device_bits(data_type: &DataType) -> Option<usize> {
     use DataType::*;
-    match data_type {
+    match unpacked(data_type) {
         Boolean => Some(1),
         Int8 | UInt8 => Some(8),
         Int16 | UInt16 => Some(16),

@@ -7,7 +7,7 @@ use arrow::buffer::{BooleanBuffer, Buffer as HostBuffer, NullBuffer};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Decimal128Type};
 
-use super::{Batch, Column, DeviceColumn, Unfilled, bytes_for, device_bits, is_viewed, lists, texts};
+use super::{Batch, Column, DeviceColumn, Unfilled, bytes_for, device_bits, is_viewed, lists, texts, unpacked};
 use crate::gpu::{Buffer, Gpu};
 use crate::program::is_text;
 use crate::{Device, Error, Result};
@@ -17,6 +17,7 @@ type Copies = Vec<(HostBuffer, Arc<Buffer>)>;
 
 /// The values of an array of a fixed width, starting at its first row, as the device has them.
 pub(crate) fn fixed_values(array: &dyn Array) -> Result<HostBuffer> {
+    let array = cast(array, unpacked(array.data_type()))?;
     let (data, bits) = (array.to_data(), device_bits(array.data_type()).unwrap_or_default());
     let values = match (array.as_boolean_opt(), array.as_primitive_opt::<Decimal128Type>()) {
         (Some(booleans), _) => booleans.values().sliced(),
@@ -53,7 +54,8 @@ fn send_views(gpu: &Gpu, array: &dyn Array, heaps: &mut Vec<Arc<Buffer>>, copies
 fn send_column(gpu: &Gpu, array: &ArrayRef, bits: usize, copies: &mut Copies) -> Result<DeviceColumn> {
     let mut heaps = Vec::new();
     // A small slice of a large dictionary is better without it.
-    let dictionary = array.as_any_dictionary_opt().filter(|dictionary| dictionary.values().len() <= array.len());
+    let dictionary =
+        array.as_any_dictionary_opt().filter(|dictionary| bits == 128 && dictionary.values().len() <= array.len());
     let (bits, values, entries) = match dictionary {
         Some(dictionary) => {
             let positions = send(gpu, fixed_values(&cast(dictionary.keys(), &DataType::UInt32)?)?, copies)?;
@@ -96,7 +98,10 @@ impl DeviceColumn {
                 Arc::new(Decimal128Array::new(wide.collect(), nulls).with_data_type(data_type))
             }
             _ if is_text(&data_type) => texts::unpack(values, next(), nulls, &data_type)?,
-            _ => make_array(ArrayData::builder(data_type).len(rows).add_buffer(values).nulls(nulls).build()?),
+            _ => {
+                let data = ArrayData::builder(unpacked(&data_type).clone()).len(rows).add_buffer(values).nulls(nulls);
+                cast(&make_array(data.build()?), &data_type)?
+            }
         })
     }
 }

@@ -180,10 +180,13 @@ impl Chunk<'_> {
         let Some(texts) = self.target.texts.as_ref().filter(|_| page.encoding == header::PLAIN) else {
             return parcel.add_page(page.plain_bytes, read).map(|(page, layout)| placed(page.address, layout));
         };
-        let mut bytes = vec![0; page.plain_bytes];
-        let Some(layout) = read(&mut bytes)? else { return Ok(None) };
+        let mut buffer = std::mem::take(&mut parcel.scratch);
+        buffer.resize(buffer.len().max(page.plain_bytes), 0);
+        let bytes = &mut buffer[..page.plain_bytes];
+        let Some(layout) = read(bytes)? else { return Ok(None) };
         let count = layout.validity.as_ref().map_or(page.values, BooleanBuffer::count_set_bits);
         let views = self.views(texts, &bytes[layout.values..], count, parcel)?;
+        parcel.scratch = buffer;
         Ok(Some((parcel.add_bytes(bytemuck::cast_slice(&views))?.address, layout)))
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arrow::datatypes::{DataType, Field, Schema, TimeUnit};
+use parking_lot::Mutex;
 use parquet::basic::Type as Stored;
 use parquet::file::metadata::ColumnChunkMetaData;
 
@@ -23,8 +24,8 @@ use crate::column::{Batch, Column, DeviceColumn, bytes_for, device_bits};
 use crate::gpu::Gpu;
 use crate::program::is_text;
 
-/// Where the GPU decompresses, it holds about this much of the pages at once.
-const WAVE_BYTES: usize = 1 << 30;
+/// The GPU decompresses about this many bytes at a time, while the host sends the next.
+const WAVE_BYTES: usize = 256 << 20;
 
 /// The chunk and the width of its values, if the GPU can make `field` of them.
 fn decodable<'a>(piece: &'a Piece, field: &Field) -> Option<(&'a ColumnChunkMetaData, usize)> {
@@ -117,31 +118,30 @@ fn decode(gpu: &Gpu, unit: &[Piece], targets: &[Target]) -> Result<()> {
         }
         to_row += piece.rows.len();
     }
-    let (fault, mut rest) = (gpu.put(&[u32::MAX])?, &chunks[..]);
+    let (fault, mut earlier) = (gpu.put(&[u32::MAX])?, None);
+    let (mut staged, mut rest) = (0, &chunks[..]);
     while !rest.is_empty() {
-        let mut staged = 0usize;
-        let has_room = |chunk: &&Chunk| {
-            staged < WAVE_BYTES && {
-                staged = staged.saturating_add(chunk.metadata.uncompressed_size().max(0) as usize);
-                true
-            }
+        let is_full = |chunk: &Chunk| {
+            staged += worthwhile_bytes(chunk.metadata).min(WAVE_BYTES);
+            staged >= WAVE_BYTES
         };
-        let count = if rest.iter().any(|chunk| worthwhile_bytes(chunk.metadata) > 0) {
-            rest.iter().take_while(has_room).count()
-        } else {
-            rest.len()
-        };
-        decode_wave(gpu, rest.split_off(..count).unwrap_or_default(), fault.address())?;
+        let count = rest.iter().position(is_full).map_or(rest.len(), |last| last + 1);
+        (earlier, staged) = (send_wave(gpu, rest.split_off(..count).unwrap_or_default(), earlier, fault.address())?, 0);
     }
+    earlier.map(|last| last.finish(gpu, fault.address())).transpose()?;
     match chunks.get(gpu.get::<u32>(&fault)?[0] as usize) {
         Some(chunk) => Err(chunk.error(damaged("a page is damaged, or a value is outside its dictionary or its type"))),
         None => Ok(()),
     }
 }
 
-fn decode_wave(gpu: &Gpu, chunks: &[Chunk], fault: u64) -> Result<()> {
+/// Finishes the `earlier` wave meanwhile, and returns what is left to do of this one.
+fn send_wave(gpu: &Gpu, chunks: &[Chunk], earlier: Option<Deferred>, fault: u64) -> Result<Option<Deferred>> {
     let deferred = Deferred::new(gpu, &Vec::from_iter(chunks.iter().map(|chunk| worthwhile_bytes(chunk.metadata))))?;
+    let earlier = Mutex::new(earlier);
     gpu.on_lanes(chunks.iter().collect(), |lane, chunks| {
+        let waiting = earlier.lock().take();
+        waiting.map(|earlier| earlier.finish(gpu, fault)).transpose()?;
         let mut parcel = Parcel::new(lane, deferred.as_ref(), fault);
         let (mut scratch, mut open) = (Scratch::default(), None::<(&Piece, Contents)>);
         for chunk in chunks.filter(|chunk| !chunk.target.declined.load(Relaxed)) {
@@ -154,5 +154,5 @@ fn decode_wave(gpu: &Gpu, chunks: &[Chunk], fault: u64) -> Result<()> {
         }
         parcel.send()
     })?;
-    deferred.map_or(Ok(()), |deferred| deferred.finish(gpu, fault))
+    Ok(deferred)
 }

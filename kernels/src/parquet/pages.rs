@@ -12,6 +12,9 @@ use super::header::PageHeader;
 
 /// Most headers fit in this, and so do the pages of very small chunks.
 const WINDOW_BYTES: usize = 2048;
+/// Pages below this size are read many at a time, since copying them again costs less than a call for each.
+const SMALL_PAGE_BYTES: usize = 64 << 10;
+const SMALL_PAGES_WINDOW_BYTES: usize = 256 << 10;
 
 pub(super) fn damaged(what: &str) -> io::Error {
     io::Error::other(what)
@@ -30,6 +33,7 @@ pub(super) struct Pages<'a> {
     codec: Compression,
     scratch: &'a mut Scratch,
     window_start: u64,
+    window_bytes: usize,
     /// Where the current page's body starts, and where the next header and the chunk's end are.
     body: u64,
     next: u64,
@@ -40,12 +44,13 @@ pub(super) struct Pages<'a> {
 impl<'a> Pages<'a> {
     pub fn new(file: &'a File, chunk: &ColumnChunkMetaData, scratch: &'a mut Scratch) -> Self {
         let (start, bytes) = chunk.byte_range();
-        scratch.window.clear();
+
         Pages {
             file,
             codec: chunk.compression(),
             scratch,
             window_start: start,
+            window_bytes: 0,
             body: start,
             next: start,
             end: start + bytes,
@@ -55,7 +60,7 @@ impl<'a> Pages<'a> {
 
     fn in_window(&self, position: u64) -> &[u8] {
         let offset = (position - self.window_start) as usize;
-        self.scratch.window.get(offset..).unwrap_or_default()
+        self.scratch.window.get(offset..self.window_bytes).unwrap_or_default()
     }
 
     pub fn next_header(&mut self) -> io::Result<PageHeader> {
@@ -67,10 +72,14 @@ impl<'a> Pages<'a> {
                 None if left == 0 => return Err(damaged("it has fewer rows than the footer says")),
                 None if seen.len() >= left => return Err(damaged("a page header is damaged")),
                 None => {
-                    let size = (seen.len() * 8).max(WINDOW_BYTES).min(left);
-                    self.scratch.window.resize(size, 0);
-                    self.window_start = self.next;
-                    self.file.read_exact_at(&mut self.scratch.window, self.next)?;
+                    let last_page = (self.next - self.body) as usize;
+                    let are_small = left <= SMALL_PAGES_WINDOW_BYTES || (1..SMALL_PAGE_BYTES).contains(&last_page);
+                    let size =
+                        (seen.len() * 8).max(if are_small { SMALL_PAGES_WINDOW_BYTES } else { WINDOW_BYTES }).min(left);
+                    let window = &mut self.scratch.window;
+                    window.resize(window.len().max(size), 0);
+                    (self.window_start, self.window_bytes) = (self.next, size);
+                    self.file.read_exact_at(&mut window[..size], self.next)?;
                 }
             }
         };
@@ -84,11 +93,10 @@ impl<'a> Pages<'a> {
 
     /// The page as it is stored.
     pub fn read(&self, to: &mut [u8]) -> io::Result<()> {
-        match self.in_window(self.body).get(..to.len()) {
-            Some(bytes) => to.copy_from_slice(bytes),
-            None => self.file.read_exact_at(to, self.body)?,
-        }
-        Ok(())
+        let seen = self.in_window(self.body);
+        let (known, rest) = to.split_at_mut(seen.len().min(to.len()));
+        known.copy_from_slice(&seen[..known.len()]);
+        self.file.read_exact_at(rest, self.body + known.len() as u64)
     }
 
     /// Fills `to`, of the header's `plain_bytes`. A page that is stored plain is read straight in.

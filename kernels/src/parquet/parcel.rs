@@ -80,6 +80,8 @@ pub(super) struct Parcel<'a> {
     tiles: Vec<Tile>,
     /// Memory from other parcels that the tiles read.
     borrowed: Vec<Placed>,
+    /// For a page that the host works on before it is sent.
+    pub scratch: Vec<u8>,
 }
 
 /// # Safety
@@ -101,6 +103,7 @@ impl<'a> Parcel<'a> {
             notes: Vec::new(),
             tiles: Vec::new(),
             borrowed: Vec::new(),
+            scratch: Vec::new(),
         }
     }
 

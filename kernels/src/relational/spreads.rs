@@ -50,7 +50,8 @@ pub(super) fn find(work: &mut Work, function: Function, arguments: &[NodeId]) ->
         let one_is_nan = groups.graph.compare(crate::program::Comparison::NotEqual, a, b);
         let is_undefined = groups.logic(Op::Or, &[is_flat, one_is_nan]);
         let is_defined = groups.logic(Op::Not, &[is_undefined]);
-        groups.graph.only_if(is_defined, correlation)
+        let correlation = groups.graph.only_if(is_defined, correlation);
+        groups.only_above(count, 0, correlation)
     };
     work.run_folds().map(|()| result)
 }

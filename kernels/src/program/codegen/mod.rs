@@ -16,8 +16,8 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 
 use super::{Arithmetic, CastMode, Comparison, Constant, Graph, Keys, Node, NodeId, Op, is_plain, is_text};
-use crate::column::device_bits;
 use crate::column::lists::elements_of;
+use crate::column::{device_bits, unpacked};
 use crate::simd::with_real;
 
 /// The numbers that one output's code reads at run time.
@@ -70,7 +70,7 @@ impl Words {
 
 pub(super) fn c_type(data_type: &DataType) -> Option<&'static str> {
     use DataType::*;
-    Some(match data_type {
+    Some(match unpacked(data_type) {
         Boolean => "bool",
         Int8 => "i8",
         Int16 => "i16",
@@ -142,7 +142,7 @@ pub(super) fn expression(graph: &Graph, id: NodeId, args: &[String], words: &mut
         Op::If => call("choose"),
         Op::Least => call("least"),
         Op::FloatKey => call("float_key"),
-        Op::Cast(mode) => convert(arg_type(0), &node.data_type, mode, a, words)?,
+        Op::Cast(mode) => convert(unpacked(arg_type(0)), unpacked(&node.data_type), mode, a, words)?,
         Op::Call(name) => function(graph, id, name, args, words)?,
         Op::Scale(scale) => {
             let numbers: Vec<u64> = with_real!(&node.data_type, T => {
@@ -252,8 +252,8 @@ fn comparison(operator: &str) -> Option<Comparison> {
 /// DataFusion's functions that have a kernel.
 fn function(graph: &Graph, id: NodeId, name: &str, args: &[String], words: &mut Words) -> Option<String> {
     let node = &graph[id];
-    let types: Vec<&DataType> = node.args.iter().map(|&arg| graph.data_type(arg)).collect();
-    let (first, returns) = (*types.first()?, &node.data_type);
+    let types: Vec<&DataType> = node.args.iter().map(|&arg| unpacked(graph.data_type(arg))).collect();
+    let (first, returns) = (*types.first()?, unpacked(&node.data_type));
     let is_like = |one: &DataType, other: &DataType| one == other || (is_text(one) && is_text(other));
     let alike = types.iter().all(|given| is_like(given, returns)) && is_ordered(returns);
     let a = &args[0];
