@@ -21,12 +21,18 @@ extern "C" __global__ void place_rows(i64 rows, u64 values, const u32* validity,
     if (to_validity) place_bit(to_validity, at, is_valid);
     if (bits == 1) place_bit(reinterpret_cast<u32*>(to), at, is_valid && bit_at(reinterpret_cast<u32*>(values), row));
     if (!is_valid) return;
-    if (entries) reinterpret_cast<Text*>(to)[at] = text_in(values, entries, row);
-    else if (bits == 8) copy<u8>(values, row, to, at);
-    else if (bits == 16) copy<u16>(values, row, to, at);
-    else if (bits == 32) copy<u32>(values, row, to, at);
-    else if (bits == 64) copy<u64>(values, row, to, at);
-    else if (bits == 128) copy<uint4>(values, row, to, at);
+    if (entries)
+        reinterpret_cast<Text*>(to)[at] = text_in(values, entries, row);
+    else if (bits == 8)
+        copy<u8>(values, row, to, at);
+    else if (bits == 16)
+        copy<u16>(values, row, to, at);
+    else if (bits == 32)
+        copy<u32>(values, row, to, at);
+    else if (bits == 64)
+        copy<u64>(values, row, to, at);
+    else if (bits == 128)
+        copy<uint4>(values, row, to, at);
 }
 
 // Without `views` it only counts the bytes of the long strings. A buffer starts at each 2 GiB of `bytes`.
@@ -49,16 +55,18 @@ extern "C" __global__ void pack_texts(i64 rows, u64 values, const u32* validity,
     if (row < rows) views[row] = text;
 }
 
-extern "C" __global__ void measure_lists(i64 rows, const List* __restrict__ lists, const u32* validity, i64 first, u32* lengths) {
+extern "C" __global__ void measure_lists(i64 rows, const List* __restrict__ lists, const u32* validity, i64 first,
+                                         u32* lengths) {
     i64 row = thread_number();
     if (row < rows) lengths[row] = bit_at(validity, first + row) ? lists[first + row].length : 0;
 }
 
-extern "C" __global__ void pack_lists(i64 count, const List* __restrict__ lists, i64 rows, const u64* __restrict__ starts,
-                                      u64 bytes_each, u8* elements, u8* flags) {
+extern "C" __global__ void pack_lists(i64 count, const List* __restrict__ lists, i64 rows,
+                                      const u64* __restrict__ starts, u64 bytes_each, u8* elements, u8* flags) {
     i64 at = thread_number();
     if (at >= count) return;
-    u32 row = first_not_below(u32(rows), [&](u32 other) INLINED { return starts[other + 1] <= at; }), index = at - starts[row];
+    u32 row = first_not_below(u32(rows), [&](u32 other) INLINED { return starts[other + 1] <= at; }),
+        index = at - starts[row];
     List list = lists[row];
     for (u32 byte = 0; byte < bytes_each; byte++)
         elements[at * bytes_each + byte] = reinterpret_cast<const u8*>(list.address)[index * bytes_each + byte];

@@ -4,7 +4,8 @@
 constexpr int THREADS = 256, EACH = 8;
 
 // Without `starts` it writes each tile's total, and with them it reads what comes before the tile.
-extern "C" __global__ void __launch_bounds__(THREADS) sum_tiles(i64 count, const u32* __restrict__ counts, u64* tiles, u64* starts) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    sum_tiles(i64 count, const u32* __restrict__ counts, u64* tiles, u64* starts) {
     i64 first = thread_number() * EACH;
     u32 own[EACH];
     u64 sum = 0, total;

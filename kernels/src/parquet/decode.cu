@@ -101,8 +101,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode(const Tile* __restr
             else if (tile.to_bits == 64)
                 reinterpret_cast<u64*>(tile.to_values)[to] = value;
             else if (tile.to_bits == 128)
- reinterpret_cast<i128*>(tile.to_values)[to] = value;
- else if (tile.to_bits == 16)
+                reinterpret_cast<i128*>(tile.to_values)[to] = value;
+            else if (tile.to_bits == 16)
                 reinterpret_cast<u16*>(tile.to_values)[to] = value;
             else
                 reinterpret_cast<u8*>(tile.to_values)[to] = value;

@@ -62,7 +62,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) decompress(const Page* __r
         u32 total, length = is_tag ? tag.length : 0, start = written + sum_before<THREADS>(length, total);
         ends[own] = start + length;
         shifts[own] = tag.offset ? 0 - tag.offset : IN_INPUT + read + own + tag.size - tag.length - start;
-        if (__syncthreads_or((is_tag && (!tag.is_sound || tag.offset > start)) || written + total > page.plain_bytes)) break;
+        if (__syncthreads_or((is_tag && (!tag.is_sound || tag.offset > start)) || written + total > page.plain_bytes))
+            break;
 
         for (u32 first = written; first < written + total; first += BATCH) {
             u32 from[EACH];
@@ -80,7 +81,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) decompress(const Page* __r
                 while (from[k] - first < BATCH) sources[k * THREADS + own] = from[k] = sources[from[k] - first];
             u8 bytes[EACH];
 #pragma unroll
-            for (int k = 0; k < EACH; k++) bytes[k] = from[k] & IN_INPUT ? page.from[from[k] - IN_INPUT] : page.to[from[k]];
+            for (int k = 0; k < EACH; k++)
+                bytes[k] = from[k] & IN_INPUT ? page.from[from[k] - IN_INPUT] : page.to[from[k]];
 #pragma unroll
             for (int k = 0; k < EACH; k++)
                 if (first + k * THREADS + own < written + total) page.to[first + k * THREADS + own] = bytes[k];

@@ -73,7 +73,8 @@ template <bool HAS_ENTRIES> INLINE Loaded<Text> load_texts(u64 address, u64 entr
 #pragma unroll
     for (int i = 0; i < 4; i++)
         if ((valid & rows.live) >> i & 1)
-            texts.values.at[i] = HAS_ENTRIES ? text_in(entries, 0, positions.at[i]) : text_in(address, 0, rows.first + i);
+            texts.values.at[i] =
+                HAS_ENTRIES ? text_in(entries, 0, positions.at[i]) : text_in(address, 0, rows.first + i);
     return texts;
 }
 
@@ -152,7 +153,8 @@ template <int STRIDE, class Sink> INLINE void read_across(Panel panel, int first
 
 // The whole block calls sink(position, rows, cells) for one entry over the rows from `begin` to `end`.
 // Those that a `mask` leaves out are not live.
-template <int THREADS, class Sink> INLINE void read_down(Panel panel, int entry, i64 begin, i64 end, Sink sink, const u32* mask = nullptr) {
+template <int THREADS, class Sink>
+INLINE void read_down(Panel panel, int entry, i64 begin, i64 end, Sink sink, const u32* mask = nullptr) {
     for_each_shape([&](auto kind, int shape) INLINED {
         typedef decltype(kind) Shape;
         if (entry < panel.first_entry(shape) || entry >= panel.first_entry(shape + 1)) return;

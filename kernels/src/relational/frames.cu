@@ -9,10 +9,16 @@ enum Mode { Integers, Floats, First };
 
 constexpr u32 FAN = 8;
 
-template <Mode> struct Value { i128 sum; };
-template <> struct Value<Floats> { f64 sum; };
+template <Mode> struct Value {
+    i128 sum;
+};
+template <> struct Value<Floats> {
+    f64 sum;
+};
 // The row whose key comes first.
-template <> struct Value<First> { u32 sum; };
+template <> struct Value<First> {
+    u32 sum;
+};
 
 struct Partial {
     decltype(Value<MODE>::sum) value;
@@ -44,8 +50,9 @@ extern "C" __global__ void fold_level(i64 count, Keys keys, const Partial* __res
 }
 
 // `levels` lie one after another, each with the whole groups of the one before. `bytes` is the width of a result.
-extern "C" __global__ void fold_frames(i64 rows, Keys keys, const Partial* __restrict__ levels, const uint2* __restrict__ frames,
-                                       u64 bytes, void* values, u32* validity, i64* counts) {
+extern "C" __global__ void fold_frames(i64 rows, Keys keys, const Partial* __restrict__ levels,
+                                       const uint2* __restrict__ frames, u64 bytes, void* values, u32* validity,
+                                       i64* counts) {
     i64 row = thread_number();
     Key key = keys[0];
     Partial all = {};
@@ -61,6 +68,8 @@ extern "C" __global__ void fold_frames(i64 rows, Keys keys, const Partial* __res
     store_bit(validity, row, rows, all.count);
     if (row >= rows) return;
     counts[row] = all.count;
-    if (MODE == Integers && bytes == 8) static_cast<i64*>(values)[row] = all.value;
-    else static_cast<decltype(all.value)*>(values)[row] = all.value;
+    if (MODE == Integers && bytes == 8)
+        static_cast<i64*>(values)[row] = all.value;
+    else
+        static_cast<decltype(all.value)*>(values)[row] = all.value;
 }

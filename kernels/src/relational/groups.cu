@@ -19,8 +19,8 @@ struct Table {
 
 // Notes each row's slot, or NONE for one that is left out. A stale read of a slot is harmless: it is either
 // empty, which the atomic corrects, or holds a row with the same key as now.
-extern "C" __global__ void insert(i64 rows, u32* slots, u64 capacity, u64 is_direct, u64 least, Keys keys, const u32* mask,
-                                  u64 nulls_match, u32* places, u32* has_repeats) {
+extern "C" __global__ void insert(i64 rows, u32* slots, u64 capacity, u64 is_direct, u64 least, Keys keys,
+                                  const u32* mask, u64 nulls_match, u32* places, u32* has_repeats) {
     Table table = {slots, capacity, is_direct, least};
     i64 row = thread_number();
     if (row >= rows) return;
@@ -38,8 +38,8 @@ extern "C" __global__ void insert(i64 rows, u32* slots, u64 capacity, u64 is_dir
 }
 
 // For each row, the first row of the table that has its key, or else NULL.
-extern "C" __global__ void find(i64 rows, u32* slots, u64 capacity, u64 is_direct, u64 least, Keys table_keys, Keys keys,
-                                u64 nulls_match, u32* matches, u32* validity) {
+extern "C" __global__ void find(i64 rows, u32* slots, u64 capacity, u64 is_direct, u64 least, Keys table_keys,
+                                Keys keys, u64 nulls_match, u32* matches, u32* validity) {
     Table table = {slots, capacity, is_direct, least};
     i64 row = thread_number();
     bool has_null;
@@ -59,13 +59,15 @@ extern "C" __global__ void read_slots(i64 rows, const u32* __restrict__ slots, u
     if (validity) store_bit(validity, row, rows, slot != NONE);
 }
 
-extern "C" __global__ void number_slots(i64 groups, const u32* __restrict__ firsts, const u32* __restrict__ places, u32* slots) {
+extern "C" __global__ void number_slots(i64 groups, const u32* __restrict__ firsts, const u32* __restrict__ places,
+                                        u32* slots) {
     i64 group = thread_number();
     if (group < groups) slots[places[firsts[group]]] = group;
 }
 
 // Sets the bit of each row that is listed, and is neither NULL nor NONE. A thread takes four.
-extern "C" __global__ void mark_rows(i64 quads, i64 count, const Quad<u32>* __restrict__ rows, const u32* validity, u32* bitmap) {
+extern "C" __global__ void mark_rows(i64 quads, i64 count, const Quad<u32>* __restrict__ rows, const u32* validity,
+                                     u32* bitmap) {
     i64 quad = thread_number();
     if (quad >= quads) return;
     Quad<u32> own = rows[quad];

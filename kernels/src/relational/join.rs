@@ -172,7 +172,7 @@ impl Join {
     ) -> Result<Batch> {
         let (gpu, mut parts) = (site.gpu, Vec::new());
         let whole = Some(pairs.1)
-            .filter(|&probe| matches!(&pairs.0, Pairs::Listed([rows, _]) if rows.count == sides[probe].rows));
+            .filter(|&probe| matches!(&pairs.0, Pairs::Listed(both) if both[0].count == sides[probe].rows));
         self.each_part(site, sides, pairs, watch, |part| {
             parts.push(as_batch(part));
             Ok(())

@@ -14,7 +14,8 @@ extern "C" __global__ void find_ranges(i64 rows, Keys keys, u64* found) {
         for (int end = 0; end < 2; end++) {
             for (int distance = WARP / 2; distance; distance /= 2)
                 extremes[end] = max(extremes[end], __shfl_xor_sync(ALL_LANES, extremes[end], distance));
-            if (lane_id() == 0 && extremes[end] > found[2 * index + end]) atomicMax(found + 2 * index + end, extremes[end]);
+            if (lane_id() == 0 && extremes[end] > found[2 * index + end])
+                atomicMax(found + 2 * index + end, extremes[end]);
         }
     }
 }

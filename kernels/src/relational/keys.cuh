@@ -76,7 +76,8 @@ struct Keys {
             Key own = (*this)[index], other = others[index];
             bool is_valid = own.is_valid(row);
             if (is_valid != other.is_valid(other_row)) return false;
-            if (is_valid && (own.is_text ? own.text(row) != other.text(other_row) : own.raw(row) != other.raw(other_row)))
+            if (is_valid &&
+                (own.is_text ? own.text(row) != other.text(other_row) : own.raw(row) != other.raw(other_row)))
                 return false;
         }
         return true;

@@ -3,7 +3,8 @@
 #include "keys.cuh"
 
 // Each row takes a place among those of its key, which the key's first row counts.
-extern "C" __global__ void count_members(i64 rows, const u32* __restrict__ firsts, const u32* validity, u32* counts, u32* places) {
+extern "C" __global__ void count_members(i64 rows, const u32* __restrict__ firsts, const u32* validity, u32* counts,
+                                         u32* places) {
     i64 row = thread_number();
     if (row < rows && bit_at(validity, row)) places[row] = atomicAdd(counts + firsts[row], 1u);
 }
@@ -17,7 +18,8 @@ extern "C" __global__ void list_members(i64 rows, const u32* __restrict__ firsts
 // `pair_starts` has where each of the `matched` probe rows' pairs start.
 extern "C" __global__ void list_pairs(i64 count, u64 first_pair, u64 matched, const u64* __restrict__ pair_starts,
                                       const u32* __restrict__ probe_rows, const u32* __restrict__ firsts,
-                                      const u64* __restrict__ starts, const u32* __restrict__ members, u32* probe, u32* build) {
+                                      const u64* __restrict__ starts, const u32* __restrict__ members, u32* probe,
+                                      u32* build) {
     i64 at = thread_number();
     if (at >= count) return;
     u64 pair = first_pair + at;

@@ -13,19 +13,22 @@ const SOURCE: Source = source!("pairs.cu");
 /// In the order of their probe rows.
 pub(super) enum Pairs {
     /// Each probe row has one at most. These are the probe rows and the build rows.
-    Listed([Indices; 2]),
-    Repeating {
-        count: usize,
-        probe_rows: Indices,
-        firsts: Indices,
-        pair_starts: Starts,
-        starts: Starts,
-        members: Buffer,
-    },
+    Listed(Box<[Indices; 2]>),
+    Repeating(Box<Repeats>),
     All {
         probe_rows: usize,
         build_rows: usize,
     },
+}
+
+/// What `list_pairs` reads.
+pub(super) struct Repeats {
+    count: usize,
+    probe_rows: Indices,
+    firsts: Indices,
+    pair_starts: Starts,
+    starts: Starts,
+    members: Buffer,
 }
 
 /// Which of the indices are not NULL.
@@ -43,7 +46,7 @@ impl Pairs {
             firsts = probe_rows.of_indices(gpu, &firsts)?;
         }
         if !table.has_repeats(gpu)? {
-            return Ok(Pairs::Listed([probe_rows, firsts]));
+            return Ok(Pairs::Listed([probe_rows, firsts].into()));
         }
         let own_firsts = table.into_firsts(gpu)?;
         let (rows, [values, validity]) = (own_firsts.count, own_firsts.column.addresses());
@@ -62,13 +65,15 @@ impl Pairs {
             gpu.for_each(SOURCE, c"list_members", rows, &arguments).map(|()| starts)?
         };
         let pair_starts = Starts::of(gpu, &firsts.of_column(gpu, &counts)?.values, firsts.count)?;
-        Ok(Pairs::Repeating { count: pair_starts.total(gpu)?, probe_rows, firsts, pair_starts, starts, members })
+        Ok(Pairs::Repeating(
+            Repeats { count: pair_starts.total(gpu)?, probe_rows, firsts, pair_starts, starts, members }.into(),
+        ))
     }
 
     pub fn count(&self) -> usize {
         match self {
-            Pairs::Listed([probe_rows, _]) => probe_rows.count,
-            Pairs::Repeating { count, .. } => *count,
+            Pairs::Listed(both) => both[0].count,
+            Pairs::Repeating(repeats) => repeats.count,
             Pairs::All { probe_rows, build_rows } => probe_rows * build_rows,
         }
     }
@@ -76,9 +81,10 @@ impl Pairs {
     /// The probe rows and the build rows of about `most` pairs from `first` on.
     pub fn part(&self, gpu: &Gpu, first: usize, most: usize) -> Result<[Indices; 2]> {
         let (name, arguments) = match self {
-            Pairs::Listed(all) => return Ok(all.clone()),
+            Pairs::Listed(all) => return Ok((**all).clone()),
             Pairs::All { build_rows, .. } => (c"list_all_pairs", vec![*build_rows as u64]),
-            Pairs::Repeating { probe_rows, firsts, pair_starts, starts, members, .. } => {
+            Pairs::Repeating(repeats) => {
+                let Repeats { probe_rows, firsts, pair_starts, starts, members, .. } = &**repeats;
                 let probes = [firsts.count as u64, pair_starts.sums.address(), probe_rows.address(), firsts.address()];
                 (c"list_pairs", [&probes[..], &[starts.sums.address(), members.address()]].concat())
             }

@@ -1,9 +1,10 @@
 // A stable radix sort of rows by a Word each, a byte at a time from the lowest. For each byte, tiles count their
-// digits, and after a running sum each tile orders itself in shared memory, so that it writes each digit's rows together.
+// digits, and after a running sum each tile orders itself in shared memory, so that it writes each digit's rows
+// together.
 //
 // Settings: Word.
-#include "keys.cuh"
 #include "generated.cuh"
+#include "keys.cuh"
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP, EACH = 12, TILE = THREADS * EACH, DIGITS = 256;
 
@@ -23,20 +24,25 @@ extern "C" __global__ void make_words(i64 rows, Keys keys, const Field* __restri
         Key key = keys[field.key];
         bool is_valid = key.is_valid(row);
         u64 above = field.is_null_flag || !is_valid ? 0 : key.ordered(row) - field.least;
-        word |= (field.is_null_flag ? is_valid == bool(key.nulls_first) : key.descending ? field.span - above : above) << field.shift;
+        word |= (field.is_null_flag ? is_valid == bool(key.nulls_first)
+                 : key.descending   ? field.span - above
+                                    : above)
+                << field.shift;
     }
     words[at] = word;
 }
 
 // `counts` is laid out by digit, and then by tile.
-extern "C" __global__ void __launch_bounds__(THREADS) count_digits(i64 rows, const Word* __restrict__ words, u64 shift, u32* counts) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    count_digits(i64 rows, const Word* __restrict__ words, u64 shift, u32* counts) {
     __shared__ u32 own[DIGITS];
     own[threadIdx.x] = 0;
     __syncthreads();
     i64 first = i64(blockIdx.x) * TILE + threadIdx.x;
     u32 digits[EACH];
 #pragma unroll
-    for (int k = 0; k < EACH; k++) digits[k] = first + k * THREADS < rows ? u8(words[first + k * THREADS] >> shift) : NONE;
+    for (int k = 0; k < EACH; k++)
+        digits[k] = first + k * THREADS < rows ? u8(words[first + k * THREADS] >> shift) : NONE;
 #pragma unroll
     for (int k = 0; k < EACH; k++)
         if (digits[k] != NONE) atomicAdd(own + digits[k], 1u);
@@ -66,7 +72,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int k = 0; k < EACH; k++) {
         u32 digit = u8(own[k] >> shift), peers = ALL_LANES;
 #pragma unroll
-        for (int bit = 1; bit < DIGITS; bit *= 2) peers &= __ballot_sync(ALL_LANES, digit & bit) ^ (digit & bit ? 0 : ALL_LANES);
+        for (int bit = 1; bit < DIGITS; bit *= 2)
+            peers &= __ballot_sync(ALL_LANES, digit & bit) ^ (digit & bit ? 0 : ALL_LANES);
         u32 earlier = before[warp_id()][digit];
         __syncwarp();
         ranks[k] = earlier + __popc(peers & low_bits(lane_id()));

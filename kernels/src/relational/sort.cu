@@ -6,7 +6,8 @@ extern "C" __global__ void merge_runs(i64 count, Keys keys, i64 run, const u32* 
     i64 at = thread_number();
     if (at >= count) return;
     i64 other = (at ^ run) & -run, size = max(min(run, count - other), 0ll);
-    u32 row = rows[at], before = first_not_below(u32(size), [&](u32 k) INLINED { return keys.is_before(rows[other + k], row); });
+    u32 row = rows[at],
+        before = first_not_below(u32(size), [&](u32 k) INLINED { return keys.is_before(rows[other + k], row); });
     merged[(at & ~run) + before] = row;
 }
 

@@ -43,15 +43,17 @@ extern "C" __global__ void shift_rows(i64 rows, const Runs* __restrict__ runs, i
 enum Unit { Rows, Peers, Values };
 
 // The first row of a frame, or with IS_END the one after its last.
-template <bool IS_END> INLINE u32 bound(u32 row, u32 rows, uint2 partition, Runs peers, Keys order, u64 unit, i64 offset) {
+template <bool IS_END>
+INLINE u32 bound(u32 row, u32 rows, uint2 partition, Runs peers, Keys order, u64 unit, i64 offset) {
     if (unit == Rows) return min(max(row + offset + IS_END, i64(partition.x)), i64(partition.y));
     if (unit == Peers || !order[0].is_valid(row)) return IS_END ? peers.around(row, rows).y : peers.around(row, rows).x;
     Key key = order[0];
-    auto place = [&](u32 other) INLINED { return key.descending ? -i128(key.ordered(other)) : i128(key.ordered(other)); };
+    auto place = [&](u32 other)
+                     INLINED { return key.descending ? -i128(key.ordered(other)) : i128(key.ordered(other)); };
     i128 limit = place(row) + offset + IS_END;
     return partition.x + first_not_below(partition.y - partition.x, [&](u32 at) INLINED {
-        return key.is_valid(partition.x + at) ? place(partition.x + at) < limit : bool(key.nulls_first);
-    });
+               return key.is_valid(partition.x + at) ? place(partition.x + at) < limit : bool(key.nulls_first);
+           });
 }
 
 extern "C" __global__ void find_frames(i64 rows, const Runs* __restrict__ runs, Keys order, u64 start_unit, i64 start,

@@ -16,5 +16,6 @@ template <class T> INLINE Cell<T> element(Cell<List> a, u32 index, u32 width) {
 
 // Positions count from 1, or back from -1.
 template <class T> INLINE Cell<T> array_element(Cell<List> a, Cell<i64> position) {
-    return element_at<T>(from(a.value, a, position), !position.valid ? ~0ull : u64(position.value) + (position.value < 0 ? a.value.length : ~0ull));
+    return element_at<T>(from(a.value, a, position),
+                         !position.valid ? ~0ull : u64(position.value) + (position.value < 0 ? a.value.length : ~0ull));
 }

@@ -22,7 +22,8 @@ INLINE Cell<i32> category(Cell<Text> a, const u64* keys, const u64* positions, i
 
 INLINE u32 character_bytes(u8 first) { return first < 0x80 ? 1 : __clz(~(u32(first) << 24)); }
 INLINE u32 previous_character(Text text, u32 at) {
-    while ((text[--at] & 0xc0) == 0x80) {}
+    while ((text[--at] & 0xc0) == 0x80) {
+    }
     return at;
 }
 INLINE u32 character_at(Text text, u32 at) {
@@ -44,7 +45,8 @@ INLINE i64 characters(Text text) {
 }
 
 INLINE Cell<Text> substring(Cell<Text> a, Cell<i64> start, Cell<i64> count) {
-    i64 first = u64(start.value) - 1, end = u64(first) + max(min(count.value, i64(GREATEST<i64>) - max(first, 0ll)), 0ll);
+    i64 first = u64(start.value) - 1,
+        end = u64(first) + max(min(count.value, i64(GREATEST<i64>) - max(first, 0ll)), 0ll);
     u32 begin = skip_characters(a.value, 0, first);
     Text part = a.value.part(begin, skip_characters(a.value, begin, max(end, 0ll) - max(first, 0ll)));
     return from(part, from(true, a, start), count, count.value < 0 || start.value == LEAST<i64>);
@@ -128,14 +130,18 @@ struct TextWriter {
     u32 at = 0;
     INLINE TextWriter(Arena* arena, u32 length) {
         u64 start = length > SHORT_BYTES ? atomicAdd(&arena->used, u64(length)) : 0;
-        if (length <= SHORT_BYTES) text.length = length;
-        else if (start + length <= arena->capacity) text = {length, 0, arena->address + start};
+        if (length <= SHORT_BYTES)
+            text.length = length;
+        else if (start + length <= arena->capacity)
+            text = {length, 0, arena->address + start};
     }
     INLINE void push(u8 byte) {
         if (at >= text.length) return;
         if (at < 4) text.prefix |= byte << 8 * at;
-        if (text.is_long()) reinterpret_cast<u8*>(text.rest)[at] = byte;
-        else if (at >= 4) text.rest |= u64(byte) << 8 * (at - 4);
+        if (text.is_long())
+            reinterpret_cast<u8*>(text.rest)[at] = byte;
+        else if (at >= 4)
+            text.rest |= u64(byte) << 8 * (at - 4);
         at++;
     }
 };
@@ -166,7 +172,8 @@ struct CaseTable {
     }
     INLINE bool ends_word(Text text, u32 sigma) const {
         u64 before = IS_IGNORED, after = IS_IGNORED;
-        for (u32 at = sigma; at > 0 && before & IS_IGNORED;) before = (*this)[character_at(text, at = previous_character(text, at))].x;
+        for (u32 at = sigma; at > 0 && before & IS_IGNORED;)
+            before = (*this)[character_at(text, at = previous_character(text, at))].x;
         for (u32 at = sigma + 2; at < text.length && after & IS_IGNORED; at += character_bytes(text[at]))
             after = (*this)[character_at(text, at)].x;
         return before & IS_CASED && !(after & IS_CASED);

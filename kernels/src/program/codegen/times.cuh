@@ -71,10 +71,30 @@ template <i64 TICK> struct Local {
     }
 };
 
-enum Part { Year, Quarter, Month, Week, Day, Hour, Minute, Second, Millisecond, Microsecond, DayOfYear, DayOfWeek, IsoDayOfWeek, IsoYear };
+enum Part {
+    Year,
+    Quarter,
+    Month,
+    Week,
+    Day,
+    Hour,
+    Minute,
+    Second,
+    Millisecond,
+    Microsecond,
+    DayOfYear,
+    DayOfWeek,
+    IsoDayOfWeek,
+    IsoYear
+};
 
 INLINE constexpr i64 nanoseconds_in(Part part) {
-    return part == Hour ? 3600 * SECOND : part == Minute ? 60 * SECOND : part == Second ? SECOND : part == Millisecond ? 1000000 : part == Microsecond ? 1000 : DAY;
+    return part == Hour          ? 3600 * SECOND
+           : part == Minute      ? 60 * SECOND
+           : part == Second      ? SECOND
+           : part == Millisecond ? 1000000
+           : part == Microsecond ? 1000
+                                 : DAY;
 }
 
 // Outside the calendar it is NULL.
@@ -85,14 +105,18 @@ template <Part PART, i64 TICK, class T, class AnyZone> INLINE Cell<i32> date_par
     Date date(day);
     i32 in_year = day - first_day_of(12ll * date.year);
     i32 value = PART == Year || PART == IsoYear ? date.year
-                : PART == Quarter ? (date.month + 2) / 3
-                : PART == Month ? date.month
-                : PART == Week ? in_year / 7 + 1
-                : PART == Day ? date.day
-                : PART == DayOfYear ? in_year + 1
-                : PART == DayOfWeek ? (time.days_since_monday() + 1) % 7
-                : PART == IsoDayOfWeek ? time.days_since_monday() + 1
-                : time.nanosecond % nanoseconds_in(PART == Hour ? Day : PART == Minute ? Hour : Minute) / nanoseconds_in(PART);
+                : PART == Quarter               ? (date.month + 2) / 3
+                : PART == Month                 ? date.month
+                : PART == Week                  ? in_year / 7 + 1
+                : PART == Day                   ? date.day
+                : PART == DayOfYear             ? in_year + 1
+                : PART == DayOfWeek             ? (time.days_since_monday() + 1) % 7
+                : PART == IsoDayOfWeek          ? time.days_since_monday() + 1
+                                                : time.nanosecond %
+                                                      nanoseconds_in(PART == Hour     ? Day
+                                                                     : PART == Minute ? Hour
+                                                                                      : Minute) /
+                                                      nanoseconds_in(PART);
     bool needs_calendar = TICK != DAY || nanoseconds_in(PART) == DAY;
     return {value, a.valid && (!needs_calendar || is_in_calendar(time.day)), a.fault};
 }
@@ -101,14 +125,16 @@ template <Part PART, i64 TICK, class AnyZone> INLINE Cell<i64> date_trunc(Cell<i
     Local<TICK> time(a.value, zone);
     bool fails = !is_in_calendar(time.day);
     Date date(time.day);
-    if (PART <= Month) time.day = first_day_of(date.months() - (date.month - 1) % (PART == Year ? 12 : PART == Quarter ? 3 : 1));
+    if (PART <= Month)
+        time.day = first_day_of(date.months() - (date.month - 1) % (PART == Year ? 12 : PART == Quarter ? 3 : 1));
     if (PART == Week) time.day -= time.days_since_monday();
     time.nanosecond -= time.nanosecond % nanoseconds_in(PART);
     return time.ticks(a, a, fails);
 }
 
 // Months first, staying within the month; then days; then the rest, of which a date takes whole days.
-template <int SIGN, i64 TICK, class T, class AnyZone> INLINE Cell<T> add_interval(Cell<T> a, Cell<Interval> b, AnyZone zone) {
+template <int SIGN, i64 TICK, class T, class AnyZone>
+INLINE Cell<T> add_interval(Cell<T> a, Cell<Interval> b, AnyZone zone) {
     Local<TICK> time(a.value, zone);
     bool fails = !is_in_calendar(time.day);
     if (b.value.months) {
