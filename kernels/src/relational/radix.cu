@@ -3,8 +3,9 @@
 // together.
 //
 // Settings: Word.
-#include "generated.cuh"
 #include "keys.cuh"
+
+#include "generated.cuh"
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP, EACH = 12, TILE = THREADS * EACH, DIGITS = 256;
 
