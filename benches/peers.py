@@ -46,15 +46,18 @@ def derived(columns: Any, log1p: Callable[[Any], Any]) -> list[Any]:
     return [*(column * column for column in columns[:8]), a * b, c * d, a / (abs(c) + 1), log1p(abs(d))]
 
 
+def pipeline_steps(has_nulls: bool = False) -> Any:
+    # Stacking whole columns keeps the matrix column-major, which saves a transposition.
+    extend = FunctionTransformer(lambda rows: np.vstack([rows.T, *derived(rows.T, np.log1p)]).T)
+    impute = [SimpleImputer()] if has_nulls else []
+    return make_pipeline(StandardScaler(), extend, *impute, PCA(COMPONENTS), LogisticRegression(max_iter=200))
+
+
 def scikit_learn_once(split: Split) -> np.ndarray:
     train, test = (pq.read_table(path).to_pandas() for path in (split.train, split.test))
     labels = train.pop("y")
     del test["y"]
-    # Stacking whole columns keeps the matrix column-major, which saves a transposition.
-    extend = FunctionTransformer(lambda rows: np.vstack([rows.T, *derived(rows.T, np.log1p)]).T)
-    impute = [SimpleImputer()] if split.style == "compressible" else []
-    steps = make_pipeline(StandardScaler(), extend, *impute, PCA(COMPONENTS), LogisticRegression(max_iter=200))
-    return np.asarray(steps.fit(train, labels).predict_proba(test)[:, 1])
+    return np.asarray(pipeline_steps(split.style == "compressible").fit(train, labels).predict_proba(test)[:, 1])
 
 
 def scikit_learn(split: Split) -> tuple[float, np.ndarray]:

@@ -5,6 +5,10 @@ def print_row(*cells: str) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
+def milliseconds(ms: float) -> str:
+    return f"{ms:.1f}" if ms >= 1 else f"{ms:.2g}"
+
+
 class Report:
     def __init__(self) -> None:
         self.disagreements = 0
@@ -16,7 +20,7 @@ class Report:
         verdict = "" if target is None else f"{target:g}x, " + ("met" if ratio >= target else "**missed**")
         outcome = [f"{ratio:.1f}x", verdict] if agrees else ["none: the answers differ", ""]
         self.disagreements += not agrees
-        print_row(workload, f"{ms:.1f}", peer[0], f"{peer[1]:.1f}", *outcome, quality)
+        print_row(workload, milliseconds(ms), peer[0], milliseconds(peer[1]), *outcome, quality)
 
 
 def print_memory(workload: str, ratio: float) -> None:

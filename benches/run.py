@@ -24,6 +24,7 @@ from data import Split
 from ours import Warpframe, pipeline_sql, quoted
 from relational import Relational
 from report import Report, print_memory, print_row
+from serving import Serving
 from sklearn.metrics import roc_auc_score
 from trees import Trees
 
@@ -39,11 +40,12 @@ def auc(split: Split, probabilities: np.ndarray) -> float:
 
 
 class Benchmark:
-    def __init__(self, ours: Warpframe, folder: Path, tpch_queries: Path | None) -> None:
+    def __init__(self, ours: Warpframe, folder: Path, tpch_queries: Path | None, serving_times: Path | None) -> None:
         self.ours, self.folder = ours, folder
         self.devices = {row["device"]: row["name"] for row in ours.rows("auto", ["SHOW DEVICES"])[0]}
         self.report = Report()
         self.relational = Relational(ours, folder, self.report, tpch_queries)
+        self.serving = Serving(ours, folder, self.report, "gpu" in self.devices, serving_times)
         self.scikit_learn = functools.cache(peers.scikit_learn)
         self.reference_auc = functools.cache(lambda split: auc(split, peers.scikit_learn_once(split)))
 
@@ -187,10 +189,19 @@ class Benchmark:
     def features(self) -> None:
         self.relational.features(self.flashlib)
 
+    def embedded(self) -> None:
+        self.serving.embedded()
+
+    def flight(self) -> None:
+        self.serving.flight()
+
+    def load(self) -> None:
+        self.serving.load()
+
 
 SUITES = ["gpu", "auto", "resident", "cpu", "memory", "files", "cold", "csv", "start", "trees", "cpu_trees"]
-SUITES += ["tpch", "tpch_auto", "operations", "features"]
-SUITES_WITHOUT_A_GPU = ["cpu", "memory", "csv", "start", "cpu_trees"]
+SUITES += ["tpch", "tpch_auto", "operations", "features", "embedded", "flight", "load"]
+SUITES_WITHOUT_A_GPU = ["cpu", "memory", "csv", "start", "cpu_trees", "embedded", "flight", "load"]
 
 
 def main() -> int:
@@ -202,6 +213,7 @@ def main() -> int:
     parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir()) / "warpframe-benchmark")
     parser.add_argument("--runs", type=int, default=9, help="timed runs for each median")
     parser.add_argument("--tpch-queries", type=Path, help="what `cargo run --example tpch_queries` prints")
+    parser.add_argument("--serving-times", type=Path, help="a release build of the example serving_times")
     arguments = parser.parse_args()
     if arguments.warpframe is None:
         parser.error("warpframe is not on the PATH; name it with --warpframe")
@@ -211,7 +223,10 @@ def main() -> int:
     models = arguments.data / "models"
     shutil.rmtree(models, ignore_errors=True)
     benchmark = Benchmark(
-        Warpframe(arguments.warpframe, arguments.runs, models), arguments.data, arguments.tpch_queries
+        Warpframe(arguments.warpframe, arguments.runs, models),
+        arguments.data,
+        arguments.tpch_queries,
+        arguments.serving_times,
     )
     print("; ".join(f"{device}: {name}" for device, name in benchmark.devices.items()) + "\n")
     print_row("workload", "Warpframe, ms", "peer", "peer, ms", "ratio", "target", "quality")

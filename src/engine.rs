@@ -1,23 +1,21 @@
 //! The library's entry point.
 
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::{TableReference, plan_datafusion_err};
 use datafusion::datasource::MemTable;
-use futures::{Stream, StreamExt, TryStreamExt};
-use warpframe_sql::{DeviceChoice, Names, Progress, Response, Session, Settings, Statement};
+use datafusion::execution::SessionState;
+use datafusion::prelude::SessionContext;
+use warpframe_sql::{Session, Settings};
 
-use crate::{Error, Result};
+use crate::{DeviceChoice, Names, Predictor, Prepared, Progress, Result, Results, Statement, Value};
 
 /// Tables, models and settings, and the means to run SQL on them. Clones share all of these. It
 /// needs a tokio runtime.
 #[derive(Clone)]
 pub struct Engine {
-    session: Session,
+    pub(crate) session: Session,
 }
 
 /// An engine's first settings. `SET warpframe.…` changes them later.
@@ -58,8 +56,12 @@ impl EngineBuilder {
 
     /// Fails if the settings ask for a GPU and there is none.
     pub fn build(self) -> Result<Engine> {
-        let session = Session::new(self.settings, self.models)?;
-        Ok(Engine { session })
+        Ok(Engine { session: Session::new(None, self.settings, self.models)? })
+    }
+
+    /// Adds Warpframe to a DataFusion session, whose tables, functions, stores, rules and settings stay.
+    pub fn build_on(self, state: SessionState) -> Result<Engine> {
+        Ok(Engine { session: Session::new(Some(state), self.settings, self.models)? })
     }
 }
 
@@ -90,15 +92,32 @@ impl Engine {
     /// Runs a script, and returns the results of its last statement. That statement, if it is a
     /// query or a TRAIN, runs as its results are read.
     pub async fn sql(&self, script: &str) -> Result<Results> {
-        let mut statements = self.split(script)?;
-        let last = statements.pop().ok_or_else(|| plan_datafusion_err!("the SQL has no statement"))?;
-        let mut warnings = Vec::new();
-        for statement in statements {
-            let mut results = self.execute(statement).await?;
-            while results.try_next().await?.is_some() {}
-            warnings.extend(results.take_warnings());
-        }
-        Ok(Results { warnings, ..self.execute(last).await? })
+        self.sql_with(script, &[]).await
+    }
+
+    /// As [`Engine::sql`], with values for the script's `?` or `$1`, `$2`.
+    pub async fn sql_with(&self, script: &str, values: &[Value]) -> Result<Results> {
+        self.prepare(script)?.execute(values).await
+    }
+
+    pub fn prepare(&self, script: &str) -> Result<Prepared> {
+        self.session.prepare(script).map(Prepared)
+    }
+
+    /// The newest version of a model, or the one that `name@2` says, for scoring rows in memory.
+    pub async fn model(&self, name: &str) -> Result<Predictor> {
+        self.session.predictor(name).await
+    }
+
+    /// An engine with the same tables, models and memory, whose settings are its own from here on.
+    pub fn connect(&self) -> Engine {
+        Engine { session: self.session.connect() }
+    }
+
+    /// The DataFusion session within. Its SQL and its DataFrames are placed on the GPU too, but
+    /// only [`Engine::sql`] knows TRAIN, PREDICT and quoted paths.
+    pub fn context(&self) -> &SessionContext {
+        self.session.context()
     }
 
     /// Splits a script into statements for [`Engine::execute`].
@@ -112,7 +131,7 @@ impl Engine {
 
     /// As [`Engine::execute`], with a new `progress` that another task can ask how far the statement is.
     pub async fn execute_watched(&self, statement: Statement, progress: &Progress) -> Result<Results> {
-        Ok(Results { response: self.session.execute(statement, progress).await?, warnings: Vec::new() })
+        self.session.execute(statement, progress).await.map(Results)
     }
 
     /// The tables, columns, models, functions and settings that SQL can name.
@@ -123,38 +142,5 @@ impl Engine {
     /// The columns of a local file, or none if they cannot be found at once.
     pub async fn columns_of_file(&self, path: &str) -> Vec<String> {
         self.session.columns_of_file(path).await
-    }
-}
-
-/// A stream of a statement's batches. Dropping it cancels the statement.
-#[must_use = "a statement runs as its results are read"]
-pub struct Results {
-    response: Response,
-    /// From the script's earlier statements.
-    warnings: Vec<String>,
-}
-
-impl Results {
-    /// It has no fields for a statement that returns nothing.
-    pub fn schema(&self) -> SchemaRef {
-        self.response.batches.schema()
-    }
-
-    /// Reads all remaining batches.
-    pub async fn batches(&mut self) -> Result<Vec<RecordBatch>> {
-        self.try_collect().await
-    }
-
-    /// Removes and returns the warnings so far. They are complete once the batches are.
-    pub fn take_warnings(&mut self) -> Vec<String> {
-        self.warnings.drain(..).chain(self.response.warnings.take()).collect()
-    }
-}
-
-impl Stream for Results {
-    type Item = Result<RecordBatch>;
-
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.response.batches.poll_next_unpin(context).map_err(Error::from)
     }
 }

@@ -15,8 +15,21 @@
 //! ```
 
 mod engine;
+mod prepared;
+mod results;
+#[cfg(feature = "server")]
+pub mod server;
+
+pub use datafusion;
 pub use datafusion::arrow;
-pub use engine::{Engine, EngineBuilder, Results};
-pub use warpframe_sql::{Activity, DeviceChoice, Error, Iteration, Names, Place, Progress, Statement};
+/// One value of any of Arrow's types. `Value::from` takes Rust's numbers and strings, and options of them.
+pub use datafusion::scalar::ScalarValue as Value;
+pub use engine::{Engine, EngineBuilder};
+pub use prepared::Prepared;
+pub use results::Results;
+pub use warpframe_sql::{
+    Activity, Description, DeviceChoice, Error, ErrorKind, Iteration, Names, Place, Prediction, Predictor, Progress,
+    Statement,
+};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

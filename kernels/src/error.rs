@@ -10,6 +10,8 @@ pub enum Error {
     NoGpu(String),
     #[error("the GPU failed in {call}: {status}")]
     Driver { call: &'static str, status: String },
+    #[error("the GPU has failed ({0}), and what it held is lost; it cannot be used until this process is restarted")]
+    Lost(String),
     #[error("kernel {kernel} did not compile: {log}")]
     Compile { kernel: &'static str, log: String },
     #[error(

@@ -3,7 +3,7 @@
 
 use std::io::{self, Read, Seek, SeekFrom};
 
-use arrow::ipc::{root_as_footer, root_as_message};
+use arrow::ipc::{Message, root_as_footer, root_as_message};
 
 const FILE_MAGIC: &[u8; 6] = b"ARROW1";
 const CONTINUATION: i32 = -1;
@@ -50,6 +50,12 @@ impl<R: Read + Seek> Input<R> {
         }
         let bytes = self.bytes(start + 4, length)?;
         let (message, body) = (root_as_message(&bytes).map_err(damaged)?, body.unwrap_or(start + 4 + length));
+        self.buffers(&message, body, usize::MAX)?;
+        self.end_of(body, message.bodyLength()).map(Some)
+    }
+
+    /// Checks that the compressed buffers of a message can be allocated, and take at most `room` bytes.
+    fn buffers(&mut self, message: &Message, body: i64, mut room: usize) -> io::Result<()> {
         let batch = message.header_as_record_batch().or_else(|| message.header_as_dictionary_batch()?.data());
         for buffer in
             batch.filter(|batch| batch.compression().is_some()).and_then(|batch| batch.buffers()).into_iter().flatten()
@@ -57,11 +63,18 @@ impl<R: Read + Seek> Input<R> {
             if buffer.length() > 0 {
                 let claimed = i64::from_le_bytes(self.array(self.end_of(body, buffer.offset())?)?);
                 let size = if claimed == NOT_COMPRESSED { 0 } else { claimed.try_into().map_err(damaged)? };
+                room = room.checked_sub(size).ok_or(io::Error::other("it is too large once decompressed"))?;
                 std::hint::black_box(&mut Vec::<u8>::new()).try_reserve_exact(size).map_err(damaged)?;
             }
         }
-        self.end_of(body, message.bodyLength()).map(Some)
+        Ok(())
     }
+}
+
+/// For one message that came by itself, and may decompress to `most_bytes`.
+pub fn check_message(header: &[u8], body: &[u8], most_bytes: usize) -> io::Result<()> {
+    let mut input = Input { length: body.len() as i64, reader: io::Cursor::new(body) };
+    input.buffers(&root_as_message(header).map_err(damaged)?, 0, most_bytes)
 }
 
 /// For the file format and the stream format alike.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray};
+use arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
 use warpframe_kernels::program::{Constant, Program};
 
@@ -98,6 +99,17 @@ impl Parameter {
 impl Model {
     pub fn algorithm(&self) -> &str {
         &self.algorithm
+    }
+
+    pub fn is_transformer(&self) -> bool {
+        matches!(self.head, Head::Transformer { .. })
+    }
+
+    /// The type that an input had in training.
+    pub fn input_type(&self, name: &str) -> Option<&DataType> {
+        let Program { graph, outputs } = &self.program;
+        let is_it = |id: &_| graph.column(*id).is_some_and(|column| self.inputs[column].eq_ignore_ascii_case(name));
+        graph.reachable(outputs, |_| false).into_iter().find(is_it).map(|id| graph.data_type(id))
     }
 
     /// Properties and their values: the statement, each step with its options, and each input.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::catalog::{SchemaProvider, Session, TableProvider};
+use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{Result, plan_err};
 use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::logical_expr::dml::InsertOp;
@@ -13,6 +13,10 @@ use datafusion::physical_plan::ExecutionPlan;
 use warpframe_kernels::Device;
 use warpframe_kernels::column::Batch;
 
+use warpframe_kernels::gpu::Gpu;
+
+use crate::external;
+use crate::failure::within;
 use crate::operators::{CachedScan, Exec};
 
 #[derive(Debug)]
@@ -35,36 +39,6 @@ pub(crate) struct CachedTable {
 impl CachedTable {
     pub fn of(table: &Arc<dyn TableProvider>) -> Option<&CachedTable> {
         table.downcast_ref()
-    }
-}
-
-/// A table's place in the catalog.
-#[derive(Clone, Debug)]
-pub(crate) struct TableSlot {
-    pub schema: Arc<dyn SchemaProvider>,
-    pub name: String,
-}
-
-impl TableSlot {
-    pub async fn get(&self) -> Result<Option<Arc<dyn TableProvider>>> {
-        self.schema.table(&self.name).await
-    }
-
-    pub fn set(&self, table: Option<Arc<dyn TableProvider>>) -> Result<()> {
-        self.schema.deregister_table(&self.name)?;
-        if let Some(table) = table {
-            self.schema.register_table(self.name.clone(), table)?;
-        }
-        Ok(())
-    }
-
-    /// Drops the snapshot, and brings back the table that it stood in for.
-    pub async fn uncache(&self, if_exists: bool) -> Result<()> {
-        match self.get().await?.as_ref().and_then(CachedTable::of) {
-            Some(cached) => self.set(cached.original.clone()),
-            None if if_exists => Ok(()),
-            None => plan_err!("table \"{}\" is not cached", self.name),
-        }
     }
 }
 
@@ -94,6 +68,10 @@ impl TableProvider for CachedTable {
         _filters: &[Expr],
         _limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
+        if self.snapshot.device.is_gpu() {
+            let lost = |error| within("the cached table is gone, so CACHE it again", external(error));
+            Gpu::check_not_lost().map_err(lost)?;
+        }
         let columns = projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect());
         let schema = Arc::new(self.schema.project(&columns)?);
         let snapshot = self.snapshot.clone();

@@ -8,10 +8,26 @@ use datafusion::common::Result;
 use datafusion::execution::memory_pool::MemoryPool;
 use warpframe_kernels::gpu::Gpu;
 
-use crate::{Settings, blocking};
+use crate::device_queue::DeviceQueue;
+use crate::{DeviceChoice, Settings, blocking, external};
+
+/// Work is the bytes of a job's source times the effort of its operators. For each CPU thread, this
+/// is the work below which the CPU is done before an open GPU would be.
+const OPEN_GPU_WORK: f64 = 2e6;
+/// The same, where the GPU must first be opened.
+const CLOSED_GPU_WORK: f64 = 2e9;
+/// What pages take on their way into columns.
+const STAGING_BYTES: f64 = 1e8;
+
+pub(crate) enum Choice {
+    Gpu(Gpu),
+    /// With the reason.
+    Cpu(String),
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Devices {
+    pub queue: DeviceQueue,
     /// Its budget covers everything that the session holds on the device.
     gpu: OnceLock<Gpu>,
     /// Work that went to the CPU only because the GPU was not open.
@@ -20,6 +36,7 @@ pub(crate) struct Devices {
 
 impl Devices {
     pub fn gpu(&self, settings: &Settings) -> warpframe_kernels::Result<Gpu> {
+        Gpu::check_not_lost()?;
         let gpu = match self.gpu.get() {
             Some(gpu) => gpu,
             None => {
@@ -35,9 +52,38 @@ impl Devices {
         STARTED.call_once(|| drop(std::thread::spawn(Gpu::open)));
     }
 
-    /// Notes that the CPU took `work` which an open GPU would have, and returns the total so far.
-    pub fn forgo(&self, work: f64) -> f64 {
-        self.forgone.fetch_add(work as u64, Relaxed) as f64 + work
+    /// What the settings decide, or the place of the rows, if they do.
+    pub fn settled(&self, settings: &Settings, is_on_gpu: bool) -> Option<Result<Choice>> {
+        match (settings.effective_device(), Gpu::check_not_lost()) {
+            (DeviceChoice::Cpu, _) => Some(Ok(Choice::Cpu("warpframe.device is 'cpu'".into()))),
+            (_, Err(lost)) if !is_on_gpu && !settings.require_gpu => Some(Ok(Choice::Cpu(lost.to_string()))),
+            (DeviceChoice::Auto, _) if !is_on_gpu => None,
+            _ => Some(self.gpu(settings).map(Choice::Gpu).map_err(external)),
+        }
+    }
+
+    /// `work` is for all threads, and `held` is the device memory that it takes.
+    pub fn by_size(&self, settings: &Settings, work: f64, held: f64, will_run: bool) -> Choice {
+        let work = work / rayon::current_num_threads() as f64;
+        if work < OPEN_GPU_WORK {
+            return Choice::Cpu("the job is too small for the GPU".into());
+        }
+        if !Gpu::is_open() && work < CLOSED_GPU_WORK {
+            // Many such jobs together are worth it, though no one of them is worth the wait.
+            if will_run && self.forgone.fetch_add(work as u64, Relaxed) as f64 + work >= CLOSED_GPU_WORK {
+                Devices::open_in_background();
+            }
+            return Choice::Cpu("the job is too small to be worth opening a GPU".into());
+        }
+        // What holds its input waits for others to finish; what streams had better not.
+        let taken = |gpu: &Gpu| if held > 0.0 { self.queue.resident(gpu) } else { gpu.memory_used() };
+        match self.gpu(settings) {
+            Ok(gpu) if held + taken(&gpu) as f64 + STAGING_BYTES > gpu.memory_limit() as f64 => {
+                Choice::Cpu("the job may not fit in the device's memory".into())
+            }
+            Ok(gpu) => Choice::Gpu(gpu),
+            Err(why) => Choice::Cpu(why.to_string()),
+        }
     }
 
     pub fn release_idle_memory(&self) {

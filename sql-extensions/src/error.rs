@@ -8,8 +8,8 @@ use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan};
 use warpframe_models::names::{is_typo, suggestion};
 
-use crate::Statement;
 use crate::syntax::KEYWORDS;
+use crate::{ErrorKind, Statement};
 
 /// A line of a long script is cut to about this many characters on each side of the place.
 const CONTEXT_CHARACTERS: usize = 48;
@@ -18,6 +18,7 @@ const CONTEXT_CHARACTERS: usize = 48;
 #[derive(Debug)]
 pub struct Error {
     source: Box<DataFusionError>,
+    kind: ErrorKind,
     message: String,
     place: Option<Box<Place>>,
 }
@@ -46,7 +47,7 @@ impl std::error::Error for Error {
 
 impl From<DataFusionError> for Error {
     fn from(source: DataFusionError) -> Error {
-        Error { message: cause(&source), source: Box::new(source), place: None }
+        Error { kind: ErrorKind::of(&source), message: cause(&source), source: Box::new(source), place: None }
     }
 }
 
@@ -94,6 +95,14 @@ fn text_of(token: &TokenWithSpan) -> Option<&str> {
 }
 
 impl Error {
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub(crate) fn into_source(self) -> DataFusionError {
+        self.kind.error(self.message)
+    }
+
     /// Where in the script the error is, if it is about some part of it.
     pub fn place(&self) -> Option<&Place> {
         self.place.as_deref()
@@ -121,6 +130,7 @@ impl Error {
         let (mut error, tokens) = (Error::from(source), &statement.tokens);
         let missing = error.message.strip_prefix("table '").and_then(|rest| rest.strip_suffix("' not found"));
         if let Some(name) = missing.map(|name| name.trim_start_matches("datafusion.").trim_start_matches("public.")) {
+            error.kind = ErrorKind::NotFound;
             error.message =
                 format!("there is no table \"{name}\"{}", suggestion(name, tables.iter().map(String::as_str)));
         }

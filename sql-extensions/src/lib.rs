@@ -2,17 +2,19 @@
 //! the rule that places each operator on a device.
 
 mod cached_table;
-mod deep;
+mod catalog;
+mod device_queue;
 mod devices;
 mod error;
 mod expressions;
+mod failure;
 mod files;
 mod model_store;
-mod names;
 mod operators;
 mod placement;
 mod planning;
 mod scope;
+mod serving;
 mod session;
 mod settings;
 mod syntax;
@@ -20,12 +22,14 @@ mod syntax;
 use datafusion::error::DataFusionError;
 
 pub use error::{Error, Place};
+pub use failure::ErrorKind;
 pub use files::READ_CSV_OPTIONS;
-pub use names::Names;
 pub use scope::{Progress, Warnings};
-pub use session::{Response, Session};
+pub use serving::{Description, Prediction, Predictor, Prepared};
+pub use session::{IfExists, Names, Reading, Response, Restrictions, Session};
 pub use settings::{DeviceChoice, Settings, parse_size};
 pub use syntax::{KEYWORDS, MOST_SCRIPT_BYTES, Statement};
+pub use warpframe_kernels::ipc::check_message;
 pub use warpframe_kernels::watch::{Activity, Iteration};
 
 /// Carries an error of the lower crates through DataFusion.

@@ -8,6 +8,8 @@ use datafusion::prelude::SessionConfig;
 use parking_lot::Mutex;
 use warpframe_kernels::watch::{Activity, Watch};
 
+use crate::model_store::Loaded;
+
 /// What a statement wants its user to know. It is complete once the results have been read.
 #[derive(Clone, Debug, Default)]
 pub struct Warnings(Arc<Mutex<Vec<String>>>);
@@ -38,6 +40,10 @@ pub(crate) struct Scope {
     pub keep_bytes: usize,
     /// Local copies of remote files, which go when the statement does.
     pub downloads: Mutex<Vec<tempfile::TempPath>>,
+    /// The versions that its names stood for.
+    pub models: Mutex<Vec<Loaded>>,
+    /// Whether it is a server's client's, and so runs beside fits that are not its own.
+    pub is_served: bool,
 }
 
 impl Scope {

@@ -9,6 +9,8 @@ mod messages;
 mod output;
 mod plot;
 mod runner;
+#[cfg(feature = "server")]
+mod serve;
 mod shell;
 mod table;
 mod waiting;
@@ -42,11 +44,26 @@ pub struct Arguments {
     #[arg(long)]
     timing: bool,
     /// Where work runs: auto, gpu or cpu.
-    #[arg(long, env = "WARPFRAME_DEVICE", default_value_t = DeviceChoice::Auto)]
+    #[arg(long, global = true, env = "WARPFRAME_DEVICE", default_value_t = DeviceChoice::Auto)]
     device: DeviceChoice,
     /// Where models are kept: a folder, a URL such as s3://bucket/models, or memory:// for nowhere.
-    #[arg(long, env = "WARPFRAME_MODELS", value_name = "DIR-OR-URL", default_value = ".warpframe/models")]
+    #[arg(
+        long,
+        global = true,
+        env = "WARPFRAME_MODELS",
+        value_name = "DIR-OR-URL",
+        default_value = ".warpframe/models"
+    )]
     models: String,
+    #[cfg(feature = "server")]
+    #[command(subcommand)]
+    service: Option<Service>,
+}
+
+#[cfg(feature = "server")]
+#[derive(clap::Subcommand)]
+enum Service {
+    Serve(serve::Serve),
 }
 
 fn read_script(name: &str, reader: io::Result<impl Read>) -> Result<String, Failure> {
@@ -64,8 +81,15 @@ fn read_file(path: &Path) -> Result<String, Failure> {
 }
 
 pub fn run(arguments: &Arguments, runtime: &Handle) -> Result<(), Failure> {
-    let engine = Engine::builder().device(arguments.device).models(&arguments.models).build()?;
-    let mut runner = Runner::new(engine, runtime.clone(), arguments.format, arguments.timing);
+    let builder = Engine::builder().device(arguments.device).models(&arguments.models);
+    #[cfg(feature = "server")]
+    if let Some(Service::Serve(serve)) = &arguments.service {
+        if !arguments.command.is_empty() || !arguments.file.is_empty() {
+            return Err("serve takes its first statements from --init FILE".into());
+        }
+        return runtime.block_on(serve.run(builder, arguments.device));
+    }
+    let mut runner = Runner::new(builder.build()?, runtime.clone(), arguments.format, arguments.timing);
     let scripts = match (&arguments.command[..], &arguments.file[..]) {
         ([], []) if io::stdin().is_terminal() => {
             if arguments.device == DeviceChoice::Auto {

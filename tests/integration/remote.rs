@@ -13,7 +13,7 @@ use crate::support::Db;
 const ROWS: &str = "SELECT value AS n, value % 2 AS y, repeat('x', 100) AS filler FROM range(100000)";
 
 /// Serves a folder. Under /plain/ it ignores ranges, and under /signed/ it wants a query.
-fn serve(folder: PathBuf) -> String {
+pub fn serve(folder: PathBuf) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = format!("http://{}", listener.local_addr().unwrap());
     let answer = move |mut client: TcpStream| {

@@ -25,9 +25,19 @@ pub(super) use cuda;
 pub(super) fn check(call: &'static str, status: sys::CUresult) -> Result<()> {
     match status {
         sys::CUresult::CUDA_SUCCESS => Ok(()),
-        status => Err(Error::Driver { call, status: format!("{status:?}") }),
+        status => {
+            let failure = Error::Driver { call, status: format!("{status:?}") };
+            // SAFETY: it takes no arguments. It fails only if the whole context has.
+            if Context::is_open() && unsafe { sys::cuCtxSynchronize() } != sys::CUresult::CUDA_SUCCESS {
+                return Err(Error::Lost(FAULT.get_or_init(|| format!("{status:?} in {call}")).clone()));
+            }
+            Err(failure)
+        }
     }
 }
+
+/// What broke the context, which no call can mend.
+pub(super) static FAULT: OnceLock<String> = OnceLock::new();
 
 /// A driver handle. The driver's calls are thread-safe, so these may cross threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -65,6 +65,11 @@ impl Gpu {
         Context::is_open()
     }
 
+    /// Fails once the device has had a fault that ends its use by this process.
+    pub fn check_not_lost() -> Result<()> {
+        driver::FAULT.get().map_or(Ok(()), |fault| Err(crate::Error::Lost(fault.clone())))
+    }
+
     pub fn properties(&self) -> &Properties {
         &self.context.properties
     }

@@ -21,12 +21,17 @@ const BLOCK_VALUES: usize = 1 << 17;
 /// A small batch is cut finer, so that threads can share it, but not below this.
 const LEAST_BLOCK_VALUES: usize = 1 << 15;
 const LEAST_BLOCKS: usize = 16;
+/// Or below the rows whose trees and matrices take this long.
+const LEAST_BLOCK_NANOSECONDS: usize = 50_000;
+const LEAST_BLOCK_ROWS: usize = 64;
 
 /// The blocks of a batch. They never depend on the number of threads.
 pub(crate) fn blocks(program: &Program, rows: usize) -> Vec<Range<usize>> {
     let width = program.columns_read().len().max(program.outputs.len()).max(1);
     let usual = (BLOCK_VALUES / width).next_power_of_two().clamp(1024, 8192);
-    let size = (rows / LEAST_BLOCKS).max(LEAST_BLOCK_VALUES / width).max(width).next_power_of_two().min(usual);
+    let costly = (LEAST_BLOCK_NANOSECONDS / program.model_nanoseconds().max(1)).max(LEAST_BLOCK_ROWS);
+    let least = (LEAST_BLOCK_VALUES / width).max(width).min(costly);
+    let size = (rows / LEAST_BLOCKS).max(least).next_power_of_two().min(usual);
     let block = |first: usize| first..rows.min(first + size);
     (0..rows).step_by(size).map(block).collect()
 }

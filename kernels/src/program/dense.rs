@@ -8,11 +8,12 @@ use arrow::datatypes::DataType;
 use num_traits::Float;
 use serde::{Deserialize, Serialize};
 
+use super::Cell;
 use super::loader::Loader;
 use crate::Result;
 use crate::column::{Column, DeviceColumn};
 use crate::gpu::{Gpu, Grid, source};
-use crate::simd::{Real, exp_of_negative, vectorized, with_real};
+use crate::simd::{LANES, Real, exp_of_negative, vectorized, with_real};
 
 /// Rows and matrix rows whose sums the CPU keeps in registers.
 const CPU_ROWS: usize = 32;
@@ -84,7 +85,7 @@ impl Dense {
                 DenseKind::Softmax | DenseKind::Greatest => {
                     let mut sums = self.sums::<T, false>(&inputs);
                     let positions =
-                        vectorized!(if self.kind == DenseKind::Softmax { softmax(&mut sums) } else { greatest(&sums).0 });
+                        vectorized!(classify(self.kind, &mut sums));
                     (sums, Some(positions))
                 }
                 DenseKind::Nearest => {
@@ -162,6 +163,58 @@ impl Dense {
     }
 }
 
+/// A [`Dense`] laid out for one row of features at a time: the lanes are matrix rows.
+pub(super) struct DenseRow<T> {
+    kind: DenseKind,
+    rows: usize,
+    tiled: Vec<T>,
+}
+
+impl<T: Real> DenseRow<T> {
+    pub fn new(dense: &Dense) -> Self {
+        DenseRow { kind: dense.kind, rows: dense.rows.len(), tiled: dense.tiled(LANES) }
+    }
+
+    #[inline(always)]
+    fn sums<const SQUARES: bool>(&self, features: &[T]) -> Vec<T> {
+        let mut all = Vec::with_capacity(self.rows.next_multiple_of(LANES));
+        for tile in self.tiled.as_chunks::<LANES>().0.chunks(features.len() + 1) {
+            let mut sums = tile[0];
+            for (&x, weights) in features.iter().zip(&tile[1..]) {
+                sums = std::array::from_fn(|lane| with_term::<T, SQUARES>(sums[lane], x, weights[lane]));
+            }
+            all.extend(sums);
+        }
+        all.truncate(self.rows);
+        all
+    }
+
+    /// Appends the outputs.
+    pub fn apply(&self, features: &[T], outputs: &mut Vec<Cell>) {
+        let is_distance = matches!(self.kind, DenseKind::Distances | DenseKind::Nearest);
+        let sums = vectorized!(if is_distance { self.sums::<true>(features) } else { self.sums::<false>(features) });
+        let float = |value: T| Cell::Float(value.into());
+        match self.kind {
+            DenseKind::Linear | DenseKind::Distances => outputs.extend(sums.into_iter().map(float)),
+            DenseKind::Softmax | DenseKind::Greatest => {
+                let mut columns: Vec<[T; 1]> = sums.into_iter().map(|sum| [sum]).collect();
+                let position = vectorized!(classify(self.kind, &mut columns))[0];
+                outputs.extend(columns.into_iter().map(|[value]| float(value)).chain([Cell::Integer(position.into())]));
+            }
+            DenseKind::Nearest => {
+                let closer = |best: (i64, T), next: (i64, T)| if next.1 < best.1 { next } else { best };
+                let (position, least) = (0..).zip(sums).fold((0, <T as Float>::infinity()), closer);
+                outputs.extend([Cell::Integer(position), float(least)]);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn with_term<T: Real, const SQUARES: bool>(sum: T, x: T, weight: T) -> T {
+    if SQUARES { Float::mul_add(x - weight, x - weight, sum) } else { Float::mul_add(x, weight, sum) }
+}
+
 #[inline(always)]
 fn tile_sums<T: Real, const SQUARES: bool>(
     chunk: &[[T; CPU_ROWS]],
@@ -170,10 +223,7 @@ fn tile_sums<T: Real, const SQUARES: bool>(
     #[inline(always)]
     fn add<T: Real, const SQUARES: bool>(sums: &mut [T; CPU_ROWS], x: &[T; CPU_ROWS], weight: T) {
         for row in 0..CPU_ROWS {
-            sums[row] = match SQUARES {
-                true => Float::mul_add(x[row] - weight, x[row] - weight, sums[row]),
-                false => Float::mul_add(x[row], weight, sums[row]),
-            };
+            sums[row] = with_term::<T, SQUARES>(sums[row], x[row], weight);
         }
     }
     // Four named arrays stay in registers, where an array of arrays would not.
@@ -211,33 +261,29 @@ pub(crate) fn nearest<T: Real>(centres: &Dense, inputs: &[&[T]]) -> (Vec<i32>, V
     (positions, least)
 }
 
-/// The position of each row's greatest margin, and that margin.
+/// The position of each row's greatest margin. A softmax also turns the margins into probabilities.
 #[inline(always)]
-fn greatest<T: Real>(margins: &[Vec<T>]) -> (Vec<i32>, Vec<T>) {
-    let mut greatest = margins[0].clone();
+fn classify<T: Real>(kind: DenseKind, margins: &mut [impl AsMut<[T]>]) -> Vec<i32> {
+    let mut greatest = margins[0].as_mut().to_vec();
     let mut positions = vec![0; greatest.len()];
-    for (class, column) in margins.iter().enumerate() {
-        for ((best, position), &margin) in greatest.iter_mut().zip(&mut positions).zip(column) {
+    for (class, column) in margins.iter_mut().enumerate() {
+        for ((best, position), &mut margin) in greatest.iter_mut().zip(&mut positions).zip(column.as_mut()) {
             *position = if margin > *best { class as i32 } else { *position };
             *best = if margin > *best { margin } else { *best };
         }
     }
-    (positions, greatest)
-}
-
-/// Turns margins into probabilities, and returns the position of each row's greatest.
-#[inline(always)]
-fn softmax<T: Real>(margins: &mut [Vec<T>]) -> Vec<i32> {
-    let (positions, greatest) = greatest(margins);
+    if kind != DenseKind::Softmax {
+        return positions;
+    }
     let mut totals = vec![T::of(0.0); greatest.len()];
     for column in margins.iter_mut() {
-        for ((value, total), &best) in column.iter_mut().zip(&mut totals).zip(&greatest) {
+        for ((value, total), &best) in column.as_mut().iter_mut().zip(&mut totals).zip(&greatest) {
             *value = T::of(exp_of_negative((*value - best).into()));
             *total += *value;
         }
     }
     for column in margins {
-        for (value, &total) in column.iter_mut().zip(&totals) {
+        for (value, &total) in column.as_mut().iter_mut().zip(&totals) {
             *value /= total;
         }
     }

@@ -183,6 +183,13 @@ impl Graph {
         roots.iter().map(|root| copies[root]).collect()
     }
 
+    /// Copies a program whose input columns are these nodes, and returns its outputs.
+    pub fn inline(&mut self, program: &Program, columns: &[NodeId]) -> Vec<NodeId> {
+        let used = program.graph.reachable(&program.outputs, |_| false).into_iter();
+        let mut copies = used.filter_map(|id| Some((id, columns[program.graph.column(id)?]))).collect();
+        self.import(&program.graph, &program.outputs, &mut copies)
+    }
+
     /// The program for `roots` alone. A node with a `column` becomes an input from that column.
     pub fn extract(&self, roots: &[NodeId], column: impl Fn(NodeId) -> Option<usize>) -> Program {
         let used = self.reachable(roots, |id| column(id).is_some());

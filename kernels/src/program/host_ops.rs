@@ -118,14 +118,19 @@ fn convert(array: &ArrayRef, to: &DataType, mode: &CastMode) -> Result<ArrayRef>
     Ok(converted)
 }
 
+#[inline(always)]
+pub(super) fn scaled<T: Real>(x: T, [centre, factor, offset, fill]: [T; 4]) -> T {
+    let scaled = (x - centre) * factor + offset;
+    if Float::is_nan(x) { fill } else { scaled }
+}
+
 fn scale<T: Real>(array: &ArrayRef, how: &Scale) -> Result<ArrayRef> {
     #[inline(always)]
-    fn write<T: Real>(values: &[T], [centre, factor, offset, fill]: [T; 4], to: &mut [MaybeUninit<T>]) -> bool {
+    fn write<T: Real>(values: &[T], how: [T; 4], to: &mut [MaybeUninit<T>]) -> bool {
         let mut infinities = 0u32;
         for (to, &x) in to.iter_mut().zip(values) {
             infinities |= u32::from(Float::abs(x) == <T as Float>::infinity());
-            let scaled = (x - centre) * factor + offset;
-            to.write(if Float::is_nan(x) { fill } else { scaled });
+            to.write(scaled(x, how));
         }
         infinities != 0
     }

@@ -11,6 +11,7 @@ mod gpu;
 mod graph;
 mod host_ops;
 pub(crate) mod loader;
+mod one_row;
 mod op;
 mod stored;
 
@@ -26,6 +27,7 @@ pub(crate) use dense::nearest;
 pub use dense::{Dense, DenseKind};
 pub use forest::{Branch, Explanation, Forest, MOST_TREE_DEPTH, Test, TreeNode, single_below};
 pub use graph::{Graph, Node, NodeId, NodeMap};
+pub use one_row::{Cell, OneRow};
 pub use op::{Arithmetic, CastMode, Comparison, Keys, Op, Scale, float_of_key, is_plain, is_text, tick_nanoseconds};
 
 use crate::column::Batch;
@@ -90,6 +92,27 @@ impl Program {
     pub fn narrowed(&self, columns: &[usize]) -> Program {
         let position = |id| columns.binary_search(&self.graph.column(id)?).ok();
         self.graph.extract(&self.outputs, position)
+    }
+
+    /// Roughly how many nanoseconds a row takes on one core, in its trees and matrices.
+    fn model_nanoseconds(&self) -> usize {
+        let cost = |node: &Node| match &node.op {
+            Op::Dense(dense) => dense.rows.len() * node.args.len() / 32,
+            Op::Forest(forest) => 5 * forest.trees(),
+            Op::Shap(explanation) => 5 * explanation.forest.nodes(),
+            _ => 0,
+        };
+        self.graph.nodes().iter().map(cost).sum()
+    }
+
+    /// How many plain passes over its columns it takes as long as.
+    pub fn model_effort(&self) -> f64 {
+        1.0 + self.model_nanoseconds() as f64 / self.columns_read().len().max(1) as f64
+    }
+
+    /// Whether the CPU runs this many rows on the calling thread alone.
+    pub fn is_one_block(&self, rows: usize) -> bool {
+        cpu::blocks(self, rows).len() <= 1
     }
 
     /// Why the GPU cannot run this program, if it cannot.

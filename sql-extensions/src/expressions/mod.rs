@@ -3,6 +3,7 @@
 
 mod functions;
 mod lower;
+mod repeatable;
 
 pub(crate) use functions::SessionFunctions;
 pub(crate) use lower::{Lowering, Unlowerable};

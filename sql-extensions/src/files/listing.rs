@@ -12,7 +12,7 @@ use percent_encoding::percent_decode_str;
 use tempfile::{NamedTempFile, TempPath};
 
 use super::Location;
-use crate::blocking;
+use crate::{ErrorKind, blocking};
 
 const CONCURRENT_LISTINGS: usize = 16;
 /// Ends a loop of links.
@@ -33,8 +33,8 @@ impl Listed {
     }
 
     /// Downloads the file, which from then on means the copy.
-    pub async fn move_to_disk(&mut self) -> Result<TempPath> {
-        let (mut file, copy) = NamedTempFile::new()?.into_parts();
+    pub async fn move_to_disk(&mut self, to: NamedTempFile) -> Result<TempPath> {
+        let (mut file, copy) = to.into_parts();
         let mut parts = self.location.store.get(&self.location.path).await?.into_stream();
         while let Some(part) = parts.try_next().await? {
             blocking(|| file.write_all(&part))?;
@@ -81,7 +81,7 @@ pub(super) async fn list(location: &Location) -> Result<Listing> {
         let only = Listed { location: location.clone(), status, partitions: Vec::new() };
         return Ok(Listing { files: vec![only], is_folder: false });
     } else if location.is_web {
-        return plan_err!("there is no such file");
+        return Err(ErrorKind::NotFound.error("there is no such file"));
     }
     let (base, mut parts) = split_pattern(location);
     let is_folder = parts.is_empty() || location.name.ends_with('/');
@@ -129,7 +129,7 @@ pub(super) async fn list(location: &Location) -> Result<Listing> {
     } else if files.is_empty() && passed_over {
         return plan_err!("it holds only folders; end the path with /** to read the files in them");
     } else if files.is_empty() {
-        return plan_err!("there is no such file");
+        return Err(ErrorKind::NotFound.error("there is no such file"));
     }
     let listed = |status: ObjectMeta| Listed {
         location: base.at(status.location.clone()),

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use datafusion::catalog::Session;
 use datafusion::common::{Result, plan_datafusion_err};
 use datafusion::execution::object_store::{ObjectStoreRegistry, ObjectStoreUrl};
 use object_store::local::LocalFileSystem;
@@ -14,6 +15,7 @@ use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 use url::Url;
 
+use super::Access;
 use super::stores::{is_web, store_url, without_secrets};
 use crate::joined;
 
@@ -49,6 +51,14 @@ pub(super) fn resolved(path: &LocalPath) -> io::Result<PathBuf> {
 }
 
 impl Location {
+    /// A place that SQL names, if the session may touch it.
+    pub fn admitted(text: &str, state: &dyn Session) -> Result<Location> {
+        let stores = &*state.runtime_env().object_store_registry;
+        let location = Location::parse(&Access::of(state.config()).admit(text)?, stores)?;
+        let name = local_path_of(text).map_or(location.name, |path| path.display().to_string());
+        Ok(Location { name, store: stores.get_store(location.store_url.as_ref())?, ..location })
+    }
+
     pub fn parse(text: &str, stores: &dyn ObjectStoreRegistry) -> Result<Location> {
         if let Some(path) = local_path_of(text) {
             return Location::local(&path);
@@ -110,6 +120,14 @@ impl Location {
         match found {
             Err(object_store::Error::NotFound { .. }) => Ok(None),
             other => Ok(Some(other?)),
+        }
+    }
+
+    /// As [`Location::status`], in a few microseconds for a local file.
+    pub async fn size(&self) -> Result<Option<u64>> {
+        match self.local_path() {
+            Some(path) => Ok(path.metadata().ok().map(|status| status.len())),
+            None => Ok(self.status().await?.map(|status| status.size)),
         }
     }
 

@@ -1,10 +1,12 @@
 //! Files as tables: where they are, which of them a path means, and what format they have.
 
+mod access;
 mod all_or_nothing;
 mod blame;
 mod csv;
 mod external_csv;
 mod format;
+mod guarded;
 mod listing;
 mod location;
 mod parquet_table;
@@ -13,21 +15,23 @@ mod table;
 mod text;
 mod typed;
 
-use datafusion::common::{DataFusionError, plan_datafusion_err};
+use datafusion::common::DataFusionError;
 
+pub(crate) use access::Access;
 pub(crate) use all_or_nothing::write_all_or_nothing;
 pub(crate) use blame::naming_damaged_files;
 pub(crate) use csv::CsvSettings;
 pub use csv::READ_CSV_OPTIONS;
 pub(crate) use external_csv::ExternalCsv;
 pub(crate) use format::supply_copy_format;
+pub(crate) use guarded::GuardedStores;
 pub(crate) use location::{Location, remove_if_abandoned};
 pub(crate) use parquet_table::ParquetTable;
 pub(crate) use stores::{Stores, without_secrets};
 pub(crate) use table::{Contents, FileTable};
 
-use crate::error::cause;
+use crate::failure::within;
 
 fn unreadable(name: &str, error: impl Into<DataFusionError>) -> DataFusionError {
-    plan_datafusion_err!("cannot read '{name}': {}", cause(&error.into()))
+    within(format_args!("cannot read '{name}'"), error)
 }

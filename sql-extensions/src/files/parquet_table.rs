@@ -8,14 +8,15 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::config::ConfigOptions;
 use datafusion::common::{DFSchema, Result};
 use datafusion::datasource::file_format::parquet::transform_schema_to_view;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
+use datafusion::prelude::SessionConfig;
 use warpframe_kernels::parquet::ParquetFile;
 
+use super::Access;
 use crate::external;
 use crate::operators::{Exec, ParquetScan};
 
@@ -27,8 +28,9 @@ pub(crate) struct ParquetTable {
 
 impl ParquetTable {
     /// `None` unless the path is one such file, and the settings are the ones that this mirrors.
-    pub fn open(path: &str, config: &ConfigOptions) -> Result<Option<ParquetTable>> {
-        let options = &config.execution.parquet;
+    pub fn open(path: &str, config: &SessionConfig) -> Result<Option<ParquetTable>> {
+        let Ok(path) = &Access::of(config).admit(path) else { return Ok(None) };
+        let options = &config.options().execution.parquet;
         let usual = options.skip_metadata
             && options.schema_force_view_types
             && options.pruning

@@ -22,8 +22,18 @@ const HTTP_TIMEOUT: Duration = Duration::from_secs(300);
 /// Rides out a passing fault, and tells of a wrong address within seconds.
 const MOST_RETRIES: usize = 5;
 
-#[derive(Debug, Default)]
-pub(crate) struct Stores(Mutex<HashMap<String, Arc<dyn ObjectStore>>>);
+#[derive(Debug)]
+pub(crate) struct Stores {
+    /// Those that the embedding program registered.
+    given: Arc<dyn ObjectStoreRegistry>,
+    known: Mutex<HashMap<String, Arc<dyn ObjectStore>>>,
+}
+
+impl Stores {
+    pub fn after(given: Arc<dyn ObjectStoreRegistry>) -> Stores {
+        Stores { given, known: Mutex::default() }
+    }
+}
 
 /// Credentials come from the variables that each cloud's own tools read.
 fn connect(root: &Url) -> Result<Arc<dyn ObjectStore>> {
@@ -55,12 +65,16 @@ fn connect(root: &Url) -> Result<Arc<dyn ObjectStore>> {
 
 impl ObjectStoreRegistry for Stores {
     fn register_store(&self, url: &Url, store: Arc<dyn ObjectStore>) -> Option<Arc<dyn ObjectStore>> {
-        self.0.lock().insert(url[..Position::BeforePath].into(), store)
+        self.known.lock().insert(url[..Position::BeforePath].into(), store)
     }
 
     fn get_store(&self, url: &Url) -> Result<Arc<dyn ObjectStore>> {
-        let (mut stores, key) = (self.0.lock(), &url[..Position::BeforePath]);
+        let (mut stores, key) = (self.known.lock(), &url[..Position::BeforePath]);
         if !stores.contains_key(key) {
+            if let Ok(store) = self.given.get_store(url) {
+                return Ok(store);
+            }
+
             stores.insert(key.into(), connect(ObjectStoreUrl::parse(key)?.as_ref())?);
         }
         Ok(stores[key].clone())
@@ -84,6 +98,11 @@ pub(super) fn store_url(url: &Url, stores: &dyn ObjectStoreRegistry) -> Result<O
     let name = ObjectStoreUrl::parse(format!("{}-{:x}://{host}", url.scheme(), HASHER.hash_one(&root)))?;
     stores.register_store(name.as_ref(), connect(&root)?);
     Ok(name)
+}
+
+/// Undoes [`store_url`]'s made-up scheme.
+pub(super) fn real_scheme(url: &Url) -> &str {
+    url.scheme().split_once('-').map_or(url.scheme(), |(real, _)| real)
 }
 
 /// A web address without its password and its query, which may be a signature. `None` for other text.

@@ -15,7 +15,7 @@ use warpframe_kernels::csv;
 use super::format::{EXTENSIONS, Format};
 use super::listing::{Listed, Listing, list};
 use super::typed::{TypedFormat, make_readable};
-use super::{CsvSettings, Location, unreadable};
+use super::{CsvSettings, Location, unreadable, without_secrets};
 use crate::external;
 use crate::operators::{CsvColumn, CsvScan, Exec};
 use crate::scope::Scope;
@@ -65,8 +65,9 @@ impl Contents {
         listing: Listing,
         format: Option<Format>,
         csv: Option<&CsvSettings>,
-        scope: &Scope,
+        state: &dyn Session,
     ) -> Result<Contents> {
+        let scope = Scope::of(state.config());
         let is_wanted = |file: &Listed| format.is_none() || Format::of(&file.location.name) == format;
         let (mut files, others): (Vec<_>, Vec<_>) = listing.files.into_iter().partition(is_wanted);
         if let [first, more @ ..] = &others[..] {
@@ -79,7 +80,7 @@ impl Contents {
         }
         for file in files.iter_mut().filter(|_| csv.is_none()) {
             let name = file.location.name.clone();
-            make_readable(file, format == Some(Format::Arrow), scope)
+            make_readable(file, format == Some(Format::Arrow), state)
                 .await
                 .map_err(|error| unreadable(&name, error))?;
         }
@@ -95,8 +96,8 @@ impl FileTable {
     /// With `csv`, the files are CSV whatever their names are. The caller keeps the contents for as
     /// long as they may be scanned.
     pub async fn open(state: &dyn Session, path: &str, csv: Option<CsvSettings>) -> Result<(FileTable, Arc<Contents>)> {
-        let location = Location::parse(path, &*state.runtime_env().object_store_registry)
-            .map_err(|error| unreadable(path, error))?;
+        let location = Location::admitted(path, state)
+            .map_err(|error| unreadable(without_secrets(path).as_deref().unwrap_or(path), error))?;
         let listing = list(&location).await.map_err(|error| unreadable(&location.name, error))?;
         let format = match csv {
             Some(_) => (listing.is_folder && format_of(&listing).is_ok_and(|found| found == Format::Csv))
@@ -104,7 +105,7 @@ impl FileTable {
             None => Some(format_of(&listing).map_err(|error| unreadable(&location.name, error))?),
         };
         let csv = csv.or((format == Some(Format::Csv)).then(CsvSettings::default));
-        let contents = Arc::new(Contents::read(listing, format, csv.as_ref(), &Scope::of(state.config())).await?);
+        let contents = Arc::new(Contents::read(listing, format, csv.as_ref(), state).await?);
         let (reader, own) = match (csv, &contents.csv, format) {
             (Some(settings), Some(table), _) => (Reader::Csv(settings), table.schema()),
             (.., format) => {
@@ -125,13 +126,13 @@ impl FileTable {
         Ok((FileTable { location, format, reader, schema, own_columns, contents: Arc::downgrade(&contents) }, contents))
     }
 
-    async fn contents(&self, scope: &Scope) -> Result<Arc<Contents>> {
+    async fn contents(&self, state: &dyn Session) -> Result<Arc<Contents>> {
         if let Some(contents) = self.contents.upgrade() {
             return Ok(contents);
         }
         let listing = list(&self.location).await.map_err(|error| unreadable(&self.location.name, error))?;
         let csv = if let Reader::Csv(settings) = &self.reader { Some(settings) } else { None };
-        Ok(Arc::new(Contents::read(listing, self.format, csv, scope).await?))
+        Ok(Arc::new(Contents::read(listing, self.format, csv, state).await?))
     }
 
     fn partition_values(&self, file: &Listed) -> Vec<ScalarValue> {
@@ -218,7 +219,7 @@ impl TableProvider for FileTable {
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let scope = Scope::of(state.config());
-        let contents = self.contents(&scope).await?;
+        let contents = self.contents(state).await?;
         let files = self.matching(state, &contents.files, filters)?;
         let projection = projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect());
         match (&self.reader, &contents.csv) {

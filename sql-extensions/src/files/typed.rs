@@ -23,7 +23,7 @@ use warpframe_kernels::ipc::check_lengths;
 use super::blame::unless_damaged;
 use super::format::{Format, compression_of};
 use super::listing::Listed;
-use super::unreadable;
+use super::{Access, unreadable};
 use crate::blocking;
 use crate::scope::Scope;
 
@@ -31,10 +31,10 @@ use crate::scope::Scope;
 pub(super) struct TypedFormat(Arc<dyn FileFormat>);
 
 /// DataFusion reads ranges, which not every web server takes, and trusts an Arrow file's lengths.
-pub(super) async fn make_readable(file: &mut Listed, is_arrow: bool, scope: &Scope) -> Result<()> {
+pub(super) async fn make_readable(file: &mut Listed, is_arrow: bool, state: &dyn Session) -> Result<()> {
     if (is_arrow && !file.location.is_local()) || (file.location.is_web && !file.takes_ranges().await) {
-        let copy = file.move_to_disk().await?;
-        scope.downloads.lock().push(copy);
+        let copy = file.move_to_disk(Access::of(state.config()).scratch_file()?).await?;
+        Scope::of(state.config()).downloads.lock().push(copy);
     }
     match file.location.local_path().filter(|_| is_arrow) {
         Some(path) => Ok(blocking(|| check_lengths(std::fs::File::open(path)?))?),

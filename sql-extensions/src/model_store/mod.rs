@@ -3,13 +3,14 @@
 //! There is no index and no lock. A version is taken by creating its file, which only one writer
 //! can do, and is dropped by putting a marker in its place, so that its number stays taken.
 
+mod loaded;
 mod statements;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use datafusion::common::{Result, exec_datafusion_err, plan_datafusion_err, plan_err};
+use datafusion::common::{Result, plan_err};
 use datafusion::execution::object_store::ObjectStoreRegistry;
 use object_store::ObjectMeta;
 use object_store::path::Path;
@@ -18,11 +19,13 @@ use percent_encoding::percent_decode_str;
 use warpframe_models::Model;
 use warpframe_models::names::Name;
 
+pub(crate) use loaded::Loaded;
 pub(crate) use statements::ModelStatement;
 
 use crate::error::cause;
+use crate::failure::within;
 use crate::files::{Location, remove_if_abandoned};
-use crate::{external, joined};
+use crate::{ErrorKind, joined};
 
 const EXTENSION: &str = ".wfm";
 const DROPPED: &[u8] = b"dropped\n";
@@ -63,7 +66,8 @@ impl Version {
     }
 
     fn unreadable(&self, why: impl std::fmt::Display) -> datafusion::common::DataFusionError {
-        exec_datafusion_err!("cannot read model \"{}@{}\" from {}: {why}", self.name, self.number, self.file.name)
+        ErrorKind::Storage
+            .error(format!("cannot read model \"{}@{}\" from {}: {why}", self.name, self.number, self.file.name))
     }
 
     /// The file, and the model that it is known to hold.
@@ -93,7 +97,7 @@ impl ModelStore {
     }
 
     fn failed(&self, error: impl Into<datafusion::common::DataFusionError>) -> datafusion::common::DataFusionError {
-        exec_datafusion_err!("cannot use the model store {}: {}", self.address, cause(&error.into()))
+        within(format_args!("cannot use the model store {}", self.address), error)
     }
 
     fn root(&self) -> Result<&Location> {
@@ -168,13 +172,14 @@ impl ModelStore {
             let mut all = self.all().await?;
             match name.find("model", all.iter().map(|versions| &*versions[0].name)) {
                 Ok(position) => versions = all.swap_remove(position),
-                Err(missing) => return Ok(Err(external(missing))),
+                Err(missing) => return Ok(Err(ErrorKind::NotFound.error(missing.to_string()))),
             }
         }
         let newest = versions[versions.len() - 1].number;
         versions.retain(|version| number.is_none_or(|number| number.parse() == Ok(version.number)));
         let missing = || {
-            plan_datafusion_err!("model {name} has no version {}; its newest is {newest}", number.unwrap_or_default())
+            ErrorKind::NotFound
+                .error(format!("model {name} has no version {}; its newest is {newest}", number.unwrap_or_default()))
         };
         Ok(Some(versions).filter(|versions| !versions.is_empty()).ok_or_else(missing))
     }
@@ -198,20 +203,24 @@ impl ModelStore {
         model
     }
 
-    /// The newest version of `name`, or the version that `name@2` says.
-    pub async fn get(&self, reference: &Name) -> Result<Arc<Model>> {
-        self.load(&self.newest(reference).await?).await
+    /// Where the files are, if they are local.
+    pub fn folder(&self) -> Result<Option<std::path::PathBuf>> {
+        Ok(self.root()?.local_path())
+    }
+
+    fn file(&self, name: &str, number: u32) -> Result<Location> {
+        self.place(&format!("{}/{number}{EXTENSION}", folder_name(name)))
     }
 
     /// Stores a model as its `file`, and returns its version's number, counted from 1.
     pub async fn add(&self, name: &str, file: Bytes, model: Model) -> Result<u32> {
         let last = self.numbers_taken(name).await?.pop().map_or(0, |version| version.number);
         for number in (last..u32::MAX).map(|taken| taken + 1) {
-            let place = self.place(&format!("{}/{number}{EXTENSION}", folder_name(name)))?;
+            let place = self.file(name, number)?;
             let written = place.write(file.clone(), false).await;
-            if written.map_err(|error| {
-                exec_datafusion_err!("cannot store model \"{name}\" as {}: {}", place.name, cause(&error))
-            })? {
+            if written
+                .map_err(|error| within(format_args!("cannot store model \"{name}\" as {}", place.name), error))?
+            {
                 if let Ok(Some(status)) = place.status().await {
                     self.remember(status, model);
                 }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray, TimestampSecondArray};
-use datafusion::arrow::datatypes::Schema;
-use datafusion::common::{Result, exec_datafusion_err, plan_err};
+use datafusion::arrow::datatypes::{Schema, SchemaRef};
+use datafusion::catalog::Session;
+use datafusion::common::{Result, plan_err};
 use futures::{StreamExt, stream};
 use object_store::ObjectStoreExt;
 use warpframe_models::file::Summary;
@@ -13,8 +14,9 @@ use warpframe_models::{ImportedColumns, Model};
 
 use super::{DROPPED, ModelStore, Version};
 use crate::error::cause;
+use crate::failure::within;
 use crate::files::Location;
-use crate::{blocking, external, joined};
+use crate::{ErrorKind, blocking, external, joined};
 
 /// SHOW MODELS checks all of a file up to this size, and only the summary of a larger one.
 const CHECKED_BYTES: u64 = 1 << 20;
@@ -55,20 +57,50 @@ async fn summary(version: Version) -> Result<Summary> {
     }
 }
 
+/// A model from outside the store, and its file in the present format.
+async fn read_foreign(location: Location, columns: ImportedColumns, statement: String) -> Result<(Model, Vec<u8>)> {
+    let bytes = match location.status().await? {
+        None => return Err(ErrorKind::NotFound.error("there is no such file")),
+        Some(status) if status.size > MOST_IMPORTED_BYTES => {
+            return plan_err!("it is larger than the {} GiB that a model may be", MOST_IMPORTED_BYTES >> 30);
+        }
+        Some(_) => location.read().await?,
+    };
+    let convert =
+        move || Model::import(&bytes, &columns, &statement).and_then(|model| model.to_file().map(|file| (model, file)));
+    joined(tokio::task::spawn_blocking(convert).await)?.map_err(external)
+}
+
+impl ModelStatement {
+    pub fn is_change(&self) -> bool {
+        !matches!(self, ModelStatement::Show | ModelStatement::Describe(_))
+    }
+
+    pub fn columns(&self) -> Result<SchemaRef> {
+        Ok(match self {
+            ModelStatement::Show => listing(&[], &[])?.schema(),
+            ModelStatement::Describe(_) => properties(&[])?.schema(),
+            ModelStatement::Drop { .. } => Arc::new(Schema::empty()),
+            ModelStatement::Export { .. } | ModelStatement::Import { .. } => one_version("", 0, "")?.schema(),
+        })
+    }
+}
+
+fn properties(facts: &[(&str, String)]) -> Result<RecordBatch> {
+    let (names, values) = (facts.iter().map(|fact| Some(fact.0)), facts.iter().map(|fact| Some(&*fact.1)));
+    Ok(RecordBatch::try_from_iter([("property", texts(names)), ("value", texts(values))])?)
+}
+
 impl ModelStore {
     /// Returns no columns for a statement that has no result.
-    pub async fn run(&self, statement: ModelStatement) -> Result<RecordBatch> {
+    pub async fn run(&self, statement: ModelStatement, state: &dyn Session) -> Result<RecordBatch> {
         match statement {
             ModelStatement::Show => self.show().await,
             ModelStatement::Describe(model) => {
                 let version = self.newest(&model).await?;
                 let mut facts = vec![("model", version.name.clone()), ("version", version.number.to_string())];
                 facts.extend(self.load(&version).await?.description());
-                let properties = texts(facts.iter().map(|fact| Some(fact.0)));
-                Ok(RecordBatch::try_from_iter([
-                    ("property", properties),
-                    ("value", texts(facts.iter().map(|fact| Some(&*fact.1)))),
-                ])?)
+                properties(&facts)
             }
             ModelStatement::Drop { model, if_exists } => {
                 let found = self.find(&model).await?;
@@ -82,35 +114,18 @@ impl ModelStore {
                 let version = self.newest(&model).await?;
                 let (file, model) = version.read().await?;
                 let file = if as_xgboost { blocking(|| model.to_xgboost()).map_err(external)?.into() } else { file };
-                let write = async { Location::parse(&path, &*self.stores)?.write(file, true).await };
-                write.await.map_err(|error| exec_datafusion_err!("cannot write '{path}': {}", cause(&error)))?;
+                let write = async { Location::admitted(&path, state)?.write(file, true).await };
+                write.await.map_err(|error| within(format_args!("cannot write '{path}'"), error))?;
                 one_version(&version.name, version.number, model.algorithm())
             }
             ModelStatement::Import { name, path, columns, statement } => {
                 ModelStore::check_name(&name)?;
-                let read = self.read_foreign(&path, columns, statement).await;
-                let (model, file) =
-                    read.map_err(|error| exec_datafusion_err!("cannot import '{path}': {}", cause(&error)))?;
+                let read = async { read_foreign(Location::admitted(&path, state)?, columns, statement).await }.await;
+                let (model, file) = read.map_err(|error| within(format_args!("cannot import '{path}'"), error))?;
                 let algorithm = model.algorithm().to_owned();
                 one_version(&name, self.add(&name, file.into(), model).await?, &algorithm)
             }
         }
-    }
-
-    /// A model from outside the store, and its file in the present format.
-    async fn read_foreign(&self, path: &str, columns: ImportedColumns, statement: String) -> Result<(Model, Vec<u8>)> {
-        let location = Location::parse(path, &*self.stores)?;
-        let bytes = match location.status().await? {
-            None => return plan_err!("there is no such file"),
-            Some(status) if status.size > MOST_IMPORTED_BYTES => {
-                return plan_err!("it is larger than the {} GiB that a model may be", MOST_IMPORTED_BYTES >> 30);
-            }
-            Some(_) => location.read().await?,
-        };
-        let convert = move || {
-            Model::import(&bytes, &columns, &statement).and_then(|model| model.to_file().map(|file| (model, file)))
-        };
-        joined(tokio::task::spawn_blocking(convert).await)?.map_err(external)
     }
 
     async fn show(&self) -> Result<RecordBatch> {
@@ -118,16 +133,20 @@ impl ModelStore {
         let summaries = stream::iter(versions.clone()).map(summary).buffered(CONCURRENT_READS);
         let summaries: Vec<Result<Summary, String>> =
             summaries.map(|read| read.map_err(|error| cause(&error))).collect().await;
-        let readable = || summaries.iter().map(|summary| summary.as_ref().ok());
-        let created = versions.iter().map(|version| version.status.last_modified.timestamp());
-        Ok(RecordBatch::try_from_iter_with_nullable([
-            ("model", texts(versions.iter().map(|version| Some(&*version.name))), false),
-            ("version", counts(versions.iter().map(|version| Some(version.number.into()))), false),
-            ("algorithm", texts(readable().map(|summary| Some(&*summary?.algorithm))), true),
-            ("rows", counts(readable().map(|summary| Some(summary?.rows? as i64))), true),
-            ("created", Arc::new(TimestampSecondArray::from_iter_values(created).with_timezone_utc()), false),
-            ("bytes", counts(versions.iter().map(|version| Some(version.status.size as i64))), false),
-            ("error", texts(summaries.iter().map(|summary| summary.as_ref().err().map(String::as_str))), true),
-        ])?)
+        listing(&versions, &summaries)
     }
+}
+
+fn listing(versions: &[Version], summaries: &[Result<Summary, String>]) -> Result<RecordBatch> {
+    let readable = || summaries.iter().map(|summary| summary.as_ref().ok());
+    let created = versions.iter().map(|version| version.status.last_modified.timestamp());
+    Ok(RecordBatch::try_from_iter_with_nullable([
+        ("model", texts(versions.iter().map(|version| Some(&*version.name))), false),
+        ("version", counts(versions.iter().map(|version| Some(version.number.into()))), false),
+        ("algorithm", texts(readable().map(|summary| Some(&*summary?.algorithm))), true),
+        ("rows", counts(readable().map(|summary| Some(summary?.rows? as i64))), true),
+        ("created", Arc::new(TimestampSecondArray::from_iter_values(created).with_timezone_utc()), false),
+        ("bytes", counts(versions.iter().map(|version| Some(version.status.size as i64))), false),
+        ("error", texts(summaries.iter().map(|summary| summary.as_ref().err().map(String::as_str))), true),
+    ])?)
 }

@@ -6,7 +6,8 @@ use datafusion::catalog::TableProvider;
 use futures::{StreamExt, stream};
 
 use super::{Batches, Collected, Flow, Input, Operator, Run};
-use crate::cached_table::{CachedTable, Snapshot, TableSlot};
+use crate::cached_table::{CachedTable, Snapshot};
+use crate::catalog::TableSlot;
 
 #[derive(Debug)]
 pub(crate) struct CachedScan {

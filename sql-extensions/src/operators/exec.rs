@@ -24,7 +24,7 @@ use warpframe_kernels::column::Batch;
 use warpframe_kernels::program::Runtime;
 use warpframe_kernels::watch::CancelOnDrop;
 
-use super::{Batches, Demand, Download, Flow, Input, Operator, Run, SecondChoice, relational, transfers};
+use super::{Batches, Demand, Download, Fit, Flow, Input, Operator, Run, SecondChoice, Train, relational, transfers};
 use crate::expressions::SessionFunctions;
 use crate::external;
 use crate::scope::Scope;
@@ -130,7 +130,8 @@ impl Exec {
         let scope = Scope::of(context.session_config());
         let (watch, guard) = scope.watch.part();
         let (runtime, elapsed) = (Runtime { device, functions }, metric().elapsed_compute(partition));
-        (Arc::new(Run { runtime, schema: self.schema(), demand, scope, watch, elapsed, traffic }), guard)
+        let is_apart = scope.is_served && self.operator_as::<Train>().is_none() && self.operator_as::<Fit>().is_none();
+        (Arc::new(Run { runtime, schema: self.schema(), demand, scope, is_apart, watch, elapsed, traffic }), guard)
     }
 
     /// The output of one partition, on whichever device the operator leaves it.

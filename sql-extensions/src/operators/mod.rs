@@ -42,6 +42,7 @@ pub(crate) use transfers::{Download, Upload};
 
 use crate::joined;
 use crate::scope::Scope;
+use crate::serving::apart_from_fits;
 
 pub(crate) type Batches = BoxStream<'static, Result<Batch>>;
 
@@ -96,6 +97,8 @@ pub(crate) struct Run {
     schema: SchemaRef,
     demand: Demand,
     scope: Arc<Scope>,
+    /// Whether its work on the CPU must not wait for a fit.
+    is_apart: bool,
     /// Cancelled when the consumer goes away.
     watch: Watch,
     elapsed: Time,
@@ -121,7 +124,7 @@ impl Run {
             let _timer = run.elapsed.timer();
             let Device::Gpu(gpu) = &run.runtime.device else {
                 // Inside the pool, each of the many small parallel steps starts without a hand-over.
-                return rayon::scope(|_| work(&run));
+                return if run.is_apart { apart_from_fits(|| work(&run)) } else { rayon::scope(|_| work(&run)) };
             };
             let outcome = work(&run);
             let totals = [gpu.traffic().bytes_to_device(), gpu.traffic().bytes_to_host()];

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use warpframe_kernels::column::Batch;
-use warpframe_kernels::program::{NodeMap, Op, Program, Runtime};
+use warpframe_kernels::program::{Op, Program, Runtime};
 
 use super::{Batches, Demand, Flow, Input, Operator, Run};
 use crate::external;
@@ -53,12 +53,8 @@ impl Rows {
     /// One operator for `self` and then `next`, which must not filter. What `next` does not read
     /// is no longer computed.
     pub fn then(&self, next: &Rows) -> Rows {
-        let (mut graph, upper) = (self.program.graph.clone(), &next.program);
-        let inputs = upper.graph.reachable(&upper.outputs, |_| false).into_iter();
-        let mut copies: NodeMap = (inputs.filter_map(|id| Some((id, upper.graph.column(id)?))))
-            .map(|(id, column)| (id, self.program.outputs[column]))
-            .collect();
-        let outputs = graph.import(&upper.graph, &upper.outputs, &mut copies);
+        let mut graph = self.program.graph.clone();
+        let outputs = graph.inline(&next.program, &self.program.outputs);
         Rows {
             condition: self.condition.clone(),
             program: graph.program(&outputs),
@@ -118,7 +114,7 @@ impl Operator for Rows {
     }
 
     fn effort(&self) -> f64 {
-        f64::from(u8::from(self.applies_model))
+        if self.applies_model { self.program.model_effort() } else { 0.0 }
     }
 
     fn gpu_obstacle(&self) -> Option<String> {

@@ -3,19 +3,16 @@
 use datafusion::common::Result;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::physical_plan::{StatisticsArgs, StatisticsContext};
+use warpframe_kernels::Device;
 use warpframe_kernels::gpu::Gpu;
 
 use super::parquet::{distinct_files, is_local_parquet, scan_config};
 use super::stretch::{Leaf, Stretch};
 use super::{Placer, Plan};
-use crate::devices::Devices;
+use crate::DeviceChoice;
+use crate::devices::Choice;
 use crate::operators::{Exec, Flow, Operator, row_bytes};
-use crate::{DeviceChoice, external};
 
-/// For each CPU thread, the work below which the CPU is done before an open GPU would be.
-const OPEN_GPU_WORK: f64 = 2e6;
-/// The same, where the GPU must first be opened.
-const CLOSED_GPU_WORK: f64 = 2e9;
 /// Learning needs this much device memory for each byte of its source, at most.
 const MEMORY_FACTOR: f64 = 3.0;
 
@@ -24,49 +21,17 @@ const RELATIONAL_EFFORT: f64 = 0.25;
 /// Less than this is downloaded in less time than a few kernels take.
 const LEAST_RESIDENT_BYTES: f64 = 4e6;
 
-/// What pages take on their way into columns.
-const STAGING_BYTES: f64 = 1e8;
-
-pub(super) enum Choice {
-    Gpu(Gpu),
-    /// With the reason.
-    Cpu(String),
-}
-
 impl Placer<'_> {
     pub(super) fn wants_gpu_everywhere(&self) -> bool {
         self.feeds_gpu || self.settings.effective_device() == DeviceChoice::Gpu
     }
 
-    /// What the settings decide, if they do.
     fn settled(&self, is_resident: bool) -> Option<Result<Choice>> {
-        match self.settings.effective_device() {
-            DeviceChoice::Cpu => Some(cpu("warpframe.device is 'cpu'")),
-            DeviceChoice::Auto if !is_resident && !self.feeds_gpu => None,
-            _ => Some(self.devices.gpu(&self.settings).map(Choice::Gpu).map_err(external)),
-        }
+        self.devices.settled(&self.settings, is_resident || self.feeds_gpu)
     }
 
-    /// `work` is for all threads, and `held` is the device memory that it takes.
     fn by_size(&self, work: f64, held: f64) -> Result<Choice> {
-        let work = work / rayon::current_num_threads() as f64;
-        if work < OPEN_GPU_WORK {
-            return cpu("the job is too small for the GPU");
-        }
-        if !Gpu::is_open() && work < CLOSED_GPU_WORK {
-            // Many such jobs together are worth it, though no one of them is worth the wait.
-            if self.explaining.is_none() && self.devices.forgo(work) >= CLOSED_GPU_WORK {
-                Devices::open_in_background();
-            }
-            return cpu("the job is too small to be worth opening a GPU");
-        }
-        match self.devices.gpu(&self.settings) {
-            Ok(gpu) if held + gpu.memory_used() as f64 + STAGING_BYTES > gpu.memory_limit() as f64 => {
-                cpu("the job may not fit in the device's memory")
-            }
-            Ok(gpu) => Ok(Choice::Gpu(gpu)),
-            Err(why) => cpu(&why.to_string()),
-        }
+        Ok(self.devices.by_size(&self.settings, work, held, self.explaining.is_none()))
     }
 
     pub(super) fn choose(&self, stretch: &Stretch) -> Result<Choice> {
@@ -114,6 +79,25 @@ impl Placer<'_> {
             }
         })
     }
+}
+
+/// The GPU that a placed plan uses, if any, and about how much of its memory.
+pub(crate) fn device_claim(plan: &Plan) -> Option<(Gpu, usize)> {
+    fn held_bytes(plan: &Plan, is_held: bool, device: &mut Option<Gpu>) -> f64 {
+        let on_gpu = plan.downcast_ref::<Exec>().filter(|exec| exec.device.is_gpu());
+        if let Some(Exec { device: Device::Gpu(gpu), .. }) = on_gpu {
+            device.get_or_insert(gpu.clone());
+        }
+        let holds = |exec: &Exec| !matches!(exec.operator.flow(), Flow::Streaming | Flow::Source(_));
+        let is_held = is_held || on_gpu.is_some_and(holds);
+        match &plan.children()[..] {
+            [] if is_held => estimated_bytes(plan).max(1.0),
+            children => children.iter().map(|child| held_bytes(child, is_held, device)).sum(),
+        }
+    }
+    let mut device = None;
+    let bytes = held_bytes(plan, false, &mut device) * MEMORY_FACTOR;
+    device.map(|gpu| (gpu.clone(), gpu.memory_limit().min(bytes as usize)))
 }
 
 fn cpu(reason: &str) -> Result<Choice> {

@@ -21,13 +21,13 @@ use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::scalar_subquery::ScalarSubqueryExec;
 
-use choice::Choice;
+pub(crate) use choice::device_claim;
 pub(crate) use explain::Explaining;
 use explain::OnCpu;
 pub(crate) use parquet::distinct_files;
 use stretch::Stretch;
 
-use crate::devices::Devices;
+use crate::devices::{Choice, Devices};
 use crate::expressions::Unlowerable;
 use crate::operators::Exec;
 use crate::{DeviceChoice, Settings};
@@ -54,10 +54,14 @@ const PLUMBING: &[&str] = &[
     "StreamingTableExec",
 ];
 
-/// DataFusion's rules, with ours after those that may spare a query its scan, and at the end.
-pub(crate) fn physical_rules(devices: Arc<Devices>) -> Vec<Rule> {
-    let mut rules: Vec<Rule> =
-        PhysicalOptimizer::new().rules.into_iter().map(|rule| Arc::new(WhereUseful(rule)) as Rule).collect();
+/// A session's rules, with ours after those that may spare a query its scan, and at the end.
+pub(crate) fn with_our_rules(rules: Vec<Rule>, devices: Arc<Devices>) -> Vec<Rule> {
+    let usual = PhysicalOptimizer::new().rules;
+    let wrapped = |rule: Rule| match usual.iter().any(|known| known.name() == rule.name()) {
+        true => Arc::new(WhereUseful(rule)) as Rule,
+        false => rule,
+    };
+    let mut rules: Vec<Rule> = rules.into_iter().map(wrapped).collect();
     let early = rules.iter().position(|rule| rule.name() == "aggregate_statistics").map_or(0, |at| at + 1);
     rules.insert(early, Arc::new(relational::Conversion { devices: devices.clone() }));
     rules.push(Arc::new(Placement { devices }));

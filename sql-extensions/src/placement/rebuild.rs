@@ -14,9 +14,9 @@ use datafusion::physical_plan::repartition::RepartitionExec;
 use warpframe_kernels::Device;
 use warpframe_kernels::gpu::Gpu;
 
-use super::choice::Choice;
 use super::stretch::{Leaf, Step, Stretch, only_shuffles, step_of};
 use super::{Consumer, Placer, Plan};
+use crate::devices::Choice;
 use crate::expressions::Unlowerable;
 use crate::operators::{Download, Exec, Flow, Operator, ParquetScan, Relational, Rows, SecondChoice, Upload};
 

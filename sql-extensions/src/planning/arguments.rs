@@ -93,20 +93,21 @@ fn value(written: ast::Expr, context: &mut impl Constants) -> Result<Value> {
                 }
             };
             match expr {
-                Expr::Literal(scalar, _) => of_scalar(scalar),
+                Expr::Literal(scalar, _) => option_value(scalar),
                 other => plan_err!("an option must be a constant, not {other}"),
             }
         }
     }
 }
 
-fn of_scalar(scalar: ScalarValue) -> Result<Value> {
+pub(crate) fn option_value(scalar: ScalarValue) -> Result<Value> {
     let data_type = scalar.data_type();
     Ok(match scalar {
         _ if scalar.is_null() => Value::Null,
         ScalarValue::Boolean(Some(flag)) => Value::Boolean(flag),
         ScalarValue::List(list) => {
-            let items = (0..list.values().len()).map(|at| of_scalar(ScalarValue::try_from_array(list.values(), at)?));
+            let items =
+                (0..list.values().len()).map(|at| option_value(ScalarValue::try_from_array(list.values(), at)?));
             Value::List(items.collect::<Result<_>>()?)
         }
         _ if data_type.is_integer() => Value::Integer(scalar.cast_to(&DataType::Int64)?.try_into()?),

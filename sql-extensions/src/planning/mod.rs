@@ -1,14 +1,14 @@
 //! Plans a parsed statement: finds its files and models, and builds logical nodes for our table functions.
 
 mod arguments;
-
 mod lineage;
 mod node;
-
+mod parameter_types;
 mod physical;
 mod pipe_steps;
 mod references;
 mod relations;
+mod row_wise;
 mod training;
 
 use std::collections::HashSet;
@@ -24,13 +24,18 @@ use datafusion::sql::parser::Statement;
 use datafusion::sql::planner::object_name_to_table_reference;
 use datafusion::sql::sqlparser::ast::ObjectName;
 
+pub(crate) use arguments::option_value;
 pub(crate) use node::RemovePipeMarks;
 use node::{Node, Task};
+pub(crate) use parameter_types::parameter_types;
 pub(crate) use physical::PhysicalPlanner;
 use references::References;
+pub(crate) use references::reads_tables;
 use relations::{CacheTarget, Relations};
+pub(crate) use row_wise::program_of;
 
-use crate::cached_table::{CachedTable, TableSlot};
+use crate::cached_table::CachedTable;
+use crate::catalog::TableSlot;
 use crate::model_store::ModelStore;
 use crate::syntax::{Header, respell_missing_columns, with_old_spelling};
 
@@ -49,6 +54,15 @@ pub(crate) fn check_distinct_names(schema: &DFSchema) -> Result<()> {
         Some(field) => plan_err!("a table cannot have two columns named \"{}\"; rename one with AS", field.name()),
         None => Ok(()),
     }
+}
+
+/// Whether running the plan changes a table, a model or a file, be it under EXPLAIN or PREPARE.
+pub(crate) fn changes_anything(plan: &LogicalPlan) -> bool {
+    let changes = |part: &LogicalPlan| {
+        let stores = Node::of(part).is_some_and(|node| matches!(node.work.task, Task::Train { .. } | Task::Cache(_)));
+        Ok(stores || matches!(part, LogicalPlan::Ddl(_) | LogicalPlan::Dml(_) | LogicalPlan::Copy(_)))
+    };
+    plan.exists(changes).unwrap_or(true)
 }
 
 /// A plan that only passes columns between our own nodes gains nothing from DataFusion's other

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use datafusion::catalog::Session;
 use datafusion::common::Result;
+use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::execution::context::QueryPlanner;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::{LogicalPlan, UserDefinedLogicalNode, UserDefinedLogicalNodeCore};
@@ -22,19 +23,27 @@ use super::node::{Node, Task, positions};
 use crate::external;
 use crate::operators::{Cache, Evaluate, Exec, Fit, Operator, Rows, Train};
 
+/// Leaves a plan with none of our nodes to the planner that the session had.
 #[derive(Debug)]
-pub(crate) struct PhysicalPlanner;
+pub(crate) struct PhysicalPlanner(pub Arc<dyn QueryPlanner + Send + Sync>);
 
 #[async_trait]
 impl QueryPlanner for PhysicalPlanner {
     async fn create_physical_plan(&self, plan: &LogicalPlan, session: &dyn Session) -> Result<Arc<dyn ExecutionPlan>> {
-        let planner = DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(PhysicalPlanner)]);
+        let search =
+            |part: &LogicalPlan| Ok(Node::of(part).map_or(TreeNodeRecursion::Continue, |_| TreeNodeRecursion::Stop));
+        if plan.apply_with_subqueries(search)? != TreeNodeRecursion::Stop {
+            return self.0.create_physical_plan(plan, session).await;
+        }
+        let planner = DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(OurNodes)]);
         planner.create_physical_plan(plan, session).await
     }
 }
 
+struct OurNodes;
+
 #[async_trait]
-impl ExtensionPlanner for PhysicalPlanner {
+impl ExtensionPlanner for OurNodes {
     async fn plan_extension(
         &self,
         _planner: &dyn physical_planner::PhysicalPlanner,

@@ -16,6 +16,7 @@ use super::arguments::{Arguments, first_argument, model_name};
 use super::slot_of;
 use crate::files::{Contents, CsvSettings, FileTable, ParquetTable};
 use crate::model_store::ModelStore;
+use crate::scope::Scope;
 use crate::syntax::{direct_relation, visit};
 
 const FUNCTIONS_OF_MODELS: [&str; 4] = ["predict", "transform", "evaluate", "model_parameters"];
@@ -83,13 +84,24 @@ impl VisitorMut for Named {
     }
 }
 
+/// Whether the statement names a table, a view or a file.
+pub(crate) fn reads_tables(state: &SessionState, statement: &mut Statement) -> Result<bool> {
+    let mut named = Named::default();
+    visit(statement, &mut named)?;
+    let exists = |name: TableReference| slot_of(state, name).is_ok_and(|slot| slot.schema.table_exist(&slot.name));
+    let names_files = !named.paths.is_empty() || !named.csv.is_empty();
+    Ok(names_files || state.resolve_table_references(statement)?.into_iter().any(exists))
+}
+
 impl References {
-    pub async fn open(state: &SessionState, statement: &mut Statement, store: &ModelStore) -> Result<References> {
+    pub async fn open(state: &SessionState, statement: &mut Statement, store: &Arc<ModelStore>) -> Result<References> {
         let (mut named, mut opened) = (Named::default(), References::default());
         visit(statement, &mut named)?;
         for name in named.models {
             if !opened.models.contains_key(&name) {
-                opened.models.insert(name.clone(), store.get(&name).await?);
+                let loaded = store.get(&name).await?;
+                opened.models.insert(name, loaded.model.clone());
+                Scope::of(state.config()).models.lock().push(loaded);
             }
         }
         for arguments in named.csv {
@@ -113,8 +125,7 @@ impl References {
                 continue;
             }
             let uses = |paths: &[String]| paths.iter().filter(|other| *other == path).count();
-            let ours =
-                (uses(&named.direct) == uses(&named.paths)).then(|| ParquetTable::open(path, state.config_options()));
+            let ours = (uses(&named.direct) == uses(&named.paths)).then(|| ParquetTable::open(path, state.config()));
             let table: Arc<dyn TableProvider> = match ours.transpose()?.flatten() {
                 Some(table) => Arc::new(table),
                 None => opened.file(state, path, None).await?,

@@ -24,7 +24,7 @@ use super::lineage::{first_fitted, fitted_columns};
 use super::node::{Node, Shape, Task, Work};
 use super::references::{References, call_of, path_of};
 use super::{check_distinct_names, pipe_steps, training};
-use crate::cached_table::TableSlot;
+use crate::catalog::TableSlot;
 use crate::external;
 use crate::model_store::ModelStore;
 use crate::operators::{CacheInto, TrainInto, train_schema};

@@ -9,12 +9,7 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::{DataType, Field};
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DFSchema, Result, TableReference, plan_err};
-use datafusion::logical_expr::execution_props::ExecutionProps;
-use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
-use datafusion::logical_expr::simplify::SimplifyContext;
-use datafusion::logical_expr::{Expr, FetchType, LogicalPlan, Projection, SkipType, Volatility};
-use datafusion::optimizer::simplify_expressions::ExprSimplifier;
-use datafusion::physical_expr::create_physical_expr;
+use datafusion::logical_expr::{Expr, FetchType, LogicalPlan, Projection, SkipType};
 use warpframe_kernels::program::NodeId;
 use warpframe_models::names::Name;
 use warpframe_models::pipeline::{Column, Pipeline, PipelineBuilder, Roles, Selection};
@@ -179,7 +174,7 @@ fn roles_of_steps(steps: &[&LogicalPlan], mut roles: Roles) -> Vec<Roles> {
     all
 }
 
-fn unaliased(expr: &Expr) -> &Expr {
+pub(super) fn unaliased(expr: &Expr) -> &Expr {
     match expr {
         Expr::Alias(alias) => unaliased(&alias.expr),
         other => other,
@@ -244,35 +239,10 @@ fn lower(builder: &mut PipelineBuilder, exprs: &[Expr]) -> Result<Vec<(NodeId, b
         (column.relation.clone(), Arc::new(field))
     });
     let schema = Arc::new(DFSchema::new_with_metadata(fields.collect(), HashMap::new())?);
-    let simplifier = ExprSimplifier::new(SimplifyContext::builder().with_schema(schema.clone()).build());
-    let (properties, planning) = (ExecutionProps::new(), PhysicalPlanningContext::default());
-
     let mut lowering = Lowering::new(&mut builder.graph, schema.as_arrow(), &nodes);
     let value = |expr: &Expr| match unaliased(expr) {
         Expr::Column(column) => find(column).map(|column| (column.node, column.excluded)),
-        expr => {
-            check_repeatable(expr)?;
-            let expr = simplifier.simplify(simplifier.coerce(expr.clone(), &schema)?)?;
-            Ok((lowering.lower(&create_physical_expr(&expr, &schema, &properties, &planning)?)?, false))
-        }
+        expr => Ok((lowering.lower_repeatable(expr, &schema)?, false)),
     };
     exprs.iter().map(value).collect()
-}
-
-/// A stored expression must give the same value for the same row, now and later.
-fn check_repeatable(expr: &Expr) -> Result<(), Unlowerable> {
-    let mut problem = None;
-    expr.exists(|part| {
-        problem = match part {
-            Expr::ScalarFunction(call) if call.func.signature().volatility != Volatility::Immutable => {
-                Some(format!("{}() is volatile", call.name()))
-            }
-            Expr::ScalarSubquery(_) | Expr::InSubquery(_) | Expr::Exists(_) => {
-                Some("a subquery reads other rows".into())
-            }
-            _ => None,
-        };
-        Ok(problem.is_some())
-    })?;
-    problem.map_or(Ok(()), |problem| Err(Unlowerable(problem)))
 }

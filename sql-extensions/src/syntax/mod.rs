@@ -5,6 +5,7 @@ mod header;
 mod letter_case;
 mod limits;
 mod models;
+mod parameters;
 mod rewrite;
 mod script;
 mod tokens;
@@ -23,10 +24,11 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 pub(crate) use header::{Header, TrainHeader, name_of};
 pub(crate) use letter_case::{respell_missing_columns, with_old_spelling};
 pub use limits::MOST_SCRIPT_BYTES;
+pub(crate) use parameters::{MOST_PARAMETERS, Parameter};
 pub(crate) use rewrite::{PIPE_STEP, direct_relation, only_relation, relation_position};
 pub use script::Statement;
 
-use crate::files::supply_copy_format;
+use crate::files::{Access, supply_copy_format};
 use crate::model_store::ModelStatement;
 
 /// The words that people type, the commonest first. The parser knows a thousand more.
@@ -135,6 +137,18 @@ pub(crate) enum Parsed {
     Uncache { table: ObjectName, if_exists: bool },
 }
 
+impl Parsed {
+    /// Whether it is known to change something before it is planned.
+    pub fn is_change(&self) -> bool {
+        match self {
+            Parsed::Sql { header, .. } => header.is_some(),
+            Parsed::Models(statement) => statement.is_change(),
+            Parsed::ShowDevices => false,
+            Parsed::Uncache { .. } => true,
+        }
+    }
+}
+
 fn dialect(config: &ConfigOptions) -> Result<Box<dyn Dialect>> {
     let name = &config.sql_parser.dialect;
     dialect_from_str(name).ok_or_else(|| plan_datafusion_err!("there is no SQL dialect {name}"))
@@ -157,7 +171,7 @@ fn select_all_from() -> [TokenWithSpan; 3] {
 }
 
 impl Statement {
-    pub(crate) fn parse(&self, config: &ConfigOptions) -> Result<Parsed> {
+    pub(crate) fn parse(&self, config: &ConfigOptions, access: &Access) -> Result<Parsed> {
         self.depth.check()?;
         let (dialect, depth) = (dialect(config)?, config.sql_parser.recursion_limit.get());
         let parser_of = |tokens: &[TokenWithSpan]| {
@@ -208,6 +222,7 @@ impl Statement {
             parser.parser.expected::<()>("end of statement", parser.parser.peek_token())?;
         }
         visit(&mut statement, &mut rewrite::Rewriter)?;
+        access.admit_statement(&mut statement)?;
         supply_copy_format(&mut statement)?;
         Ok(Parsed::Sql { statement, header })
     }

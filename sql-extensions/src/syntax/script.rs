@@ -6,11 +6,13 @@ use std::sync::Arc;
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::plan_datafusion_err;
 use datafusion::error::DataFusionError;
+use datafusion::logical_expr::ScalarUDF;
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Tokenizer, Word};
 
-use super::dialect;
 use super::limits::{Depth, MOST_SCRIPT_BYTES};
+use super::parameters::number_question_marks;
+use super::{dialect, is_word};
 use crate::Error;
 use crate::files::without_secrets;
 
@@ -20,8 +22,12 @@ pub struct Statement {
     /// Without white space, comments or the closing semicolon.
     pub(crate) tokens: Vec<TokenWithSpan>,
     pub(crate) script: Arc<str>,
-    bytes: Range<usize>,
+    pub(super) bytes: Range<usize>,
     pub(super) depth: Depth,
+    /// The functions that its tokens call in the place of parameters.
+    pub(crate) parameters: Vec<Arc<ScalarUDF>>,
+    /// Whether a parameter's value has become a token.
+    pub(crate) has_written_values: bool,
 }
 
 /// Turns lines and columns into offsets, in ascending order.
@@ -54,11 +60,19 @@ impl Statement {
             Error::from(DataFusionError::from(ParserError::TokenizerError(error.message))).at(script, span)
         })?;
         tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+        number_question_marks(&mut tokens);
         let (shared, mut offsets) =
             (Arc::<str>::from(script), Offsets { rest: script.char_indices(), here: Location::new(1, 1) });
         let statement = |tokens: &[TokenWithSpan]| {
             let bytes = offsets.of(tokens.first()?.span.start)..offsets.of(tokens.last()?.span.end);
-            Some(Statement { tokens: tokens.to_vec(), script: shared.clone(), bytes, depth: Depth::of(tokens) })
+            Some(Statement {
+                tokens: tokens.to_vec(),
+                script: shared.clone(),
+                bytes,
+                depth: Depth::of(tokens),
+                parameters: Vec::new(),
+                has_written_values: false,
+            })
         };
         Ok(tokens.split(|token| token.token == Token::SemiColon).filter_map(statement).collect())
     }
@@ -77,6 +91,10 @@ impl Statement {
             let written = |value: &str| value.replace('\'', "''");
             without_secrets(value).map(|plain| text.replace(&written(value), &written(&plain))).unwrap_or(text)
         })
+    }
+
+    pub(crate) fn starts_with(&self, word: &str) -> bool {
+        is_word(&self.tokens[0].token, word)
     }
 
     pub(crate) fn is_shallow(&self) -> bool {

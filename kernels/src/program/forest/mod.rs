@@ -84,7 +84,7 @@ pub struct Forest {
 
 impl std::fmt::Debug for Forest {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} trees", self.groups.iter().map(Vec::len).sum::<usize>())
+        write!(f, "{} trees", self.trees())
     }
 }
 
@@ -167,6 +167,10 @@ impl Forest {
         self.sets.resize(start + 2 + last as usize / 32, 0);
         categories.iter().for_each(|&category| self.sets[start + 1 + category as usize / 32] |= 1 << (category % 32));
         Ok(start)
+    }
+
+    pub fn trees(&self) -> usize {
+        self.groups.iter().map(Vec::len).sum()
     }
 
     pub fn nodes(&self) -> usize {

@@ -17,6 +17,8 @@ use crate::simd::{Real, vectorized};
 
 /// The CPU walks this many rows in step, whose places stay in registers.
 const WALKS: usize = 8;
+/// One row finds most nodes outside L1, and more walks hide the wait.
+const TREES_IN_STEP: usize = 16;
 /// It takes a tile of rows through one tree after another, so that both stay in cache.
 const TILE_ROWS: usize = 64;
 /// Near the root it is quicker to put each test to a whole tile, in vectors, than to walk.
@@ -39,6 +41,11 @@ struct HostNode<T> {
     /// Where the copy starts in a tile. The low bit marks a categorical test.
     copy: u32,
     left: u32,
+}
+
+#[inline(always)]
+fn both_copies<T: Real>(x: T) -> [T; 2] {
+    if Float::is_nan(x) { [Float::neg_infinity(), Float::infinity()] } else { [x, x] }
 }
 
 struct HostNodes<T> {
@@ -108,17 +115,58 @@ impl Forest {
         HostNodes { nodes: (0..self.tests.len()).map(node).collect(), heights }
     }
 
+    fn singles(&self) -> &HostNodes<f32> {
+        self.compiled.singles.get_or_init(|| self.host_nodes(single_below))
+    }
+
+    fn doubles(&self) -> &HostNodes<f64> {
+        self.compiled.doubles.get_or_init(|| self.host_nodes(|threshold| threshold))
+    }
+
     pub(in crate::program) fn on_cpu(&self, inputs: &[ArrayRef]) -> Vec<ArrayRef> {
         assert_eq!(inputs.len(), self.features);
-        let (singles, doubles) = (&self.compiled.singles, &self.compiled.doubles);
         let sums = match *inputs[0].data_type() == DataType::Float32 {
-            true => self.sums(singles.get_or_init(|| self.host_nodes(single_below)), inputs),
-            false => self.sums(doubles.get_or_init(|| self.host_nodes(|threshold| threshold)), inputs),
+            true => self.sums(self.singles(), inputs),
+            false => self.sums(self.doubles(), inputs),
         };
         let finish = |(sums, base): (Vec<f64>, &f64)| {
             f64::array(sums.into_iter().map(|sum| base + sum / self.divisor).collect(), None)
         };
         sums.into_iter().zip(&self.bases).map(finish).collect()
+    }
+
+    /// The outputs for one row of floats of type `real`.
+    pub(in crate::program) fn of_row(&self, real: &DataType, row: impl Iterator<Item = f64>) -> Vec<f64> {
+        let mut sums = match *real == DataType::Float32 {
+            true => self.sums_of_row(self.singles(), row),
+            false => self.sums_of_row(self.doubles(), row),
+        };
+        sums.iter_mut().zip(&self.bases).for_each(|(sum, base)| *sum = base + *sum / self.divisor);
+        sums
+    }
+
+    /// With only one row, it is several trees that are walked in step.
+    fn sums_of_row<T: Real>(&self, trees: &HostNodes<T>, row: impl Iterator<Item = f64>) -> Vec<f64> {
+        let copies: Vec<[T; 2]> = row.map(|x| both_copies(T::of(x))).collect();
+        assert_eq!(copies.len(), self.features);
+        let (copies, mut sums) = (copies.as_flattened(), vec![0.0; self.bases.len()]);
+        // SAFETY: `check` or `add_tree` has seen that each node's feature exists.
+        let read = |_, copy: usize| unsafe { *copies.get_unchecked(copy / TILE_ROWS) };
+        for (roots, sums) in self.groups.iter().zip(sums.chunks_mut(self.leaf_width)) {
+            for roots in roots.chunks(TREES_IN_STEP) {
+                let mut places: [u32; TREES_IN_STEP] = std::array::from_fn(|tree| roots[tree.min(roots.len() - 1)]);
+                let levels = roots.iter().map(|&root| trees.heights[root as usize]).max().map_or(0, usize::from);
+                match self.sets.is_empty() {
+                    true => self.walk::<T, false, _>(trees, &mut places, levels, read),
+                    false => self.walk::<T, true, _>(trees, &mut places, levels, read),
+                }
+                for (position, sum) in sums.iter_mut().enumerate() {
+                    let leaves = places[..roots.len()].iter();
+                    *sum = leaves.fold(*sum, |sum, &leaf| sum + self.leaf_value(leaf as usize, position));
+                }
+            }
+        }
+        sums
     }
 
     fn sums<T: Real>(&self, trees: &HostNodes<T>, inputs: &[ArrayRef]) -> Vec<Vec<f64>> {
@@ -130,7 +178,7 @@ impl Forest {
             for (tile, values) in tiles.chunks_mut(tile_values).zip(T::slice(input).chunks(TILE_ROWS)) {
                 let (low, high) = tile[2 * feature * TILE_ROWS..].split_at_mut(TILE_ROWS);
                 for ((low, high), &x) in low.iter_mut().zip(high).zip(values) {
-                    (*low, *high) = if Float::is_nan(x) { (Float::neg_infinity(), Float::infinity()) } else { (x, x) };
+                    [*low, *high] = both_copies(x);
                 }
             }
         }
@@ -144,9 +192,12 @@ impl Forest {
                         let mut places = vectorized!(trees.sweep(root, end, tile));
                         let walks = places.as_chunks_mut().0.iter_mut().take((rows - first).div_ceil(WALKS));
                         for (row, places) in (0..).step_by(WALKS).zip(walks) {
+                            let tile = &tile[row..];
+                            // SAFETY: each node's feature exists, and a tile has a multiple of `WALKS` rows.
+                            let read = |row: usize, copy: usize| unsafe { *tile.get_unchecked(copy + row) };
                             match self.sets.is_empty() {
-                                true => self.walk::<T, false>(trees, places, levels, &tile[row..]),
-                                false => self.walk::<T, true>(trees, places, levels, &tile[row..]),
+                                true => self.walk::<T, false, WALKS>(trees, places, levels, read),
+                                false => self.walk::<T, true, WALKS>(trees, places, levels, read),
                             }
                         }
                         self.add_leaves(&places, first, sums);
@@ -171,24 +222,24 @@ impl Forest {
         }
     }
 
-    /// Takes the rows that `tile` starts with on to their leaves, which are at most `levels` away.
+    /// Takes walks on to their leaves, which are at most `levels` away. `read` gives a walk's value
+    /// of the copy that starts at some place in a tile.
     #[inline(always)]
-    fn walk<T: Real, const HAS_SETS: bool>(
+    fn walk<T: Real, const HAS_SETS: bool, const COUNT: usize>(
         &self,
         trees: &HostNodes<T>,
-        reached: &mut [u32; WALKS],
+        reached: &mut [u32; COUNT],
         mut levels: usize,
-        tile: &[T],
+        read: impl Fn(usize, usize) -> T,
     ) {
         let mut places = reached.map(|place| place as usize);
         while levels > 0 {
             for _ in 0..levels.min(LEVELS_BETWEEN_CHECKS) {
-                for (row, place) in places.iter_mut().enumerate() {
-                    // SAFETY: `check` or `add_tree` has seen that children and features exist.
+                for (walk, place) in places.iter_mut().enumerate() {
+                    // SAFETY: `check` or `add_tree` has seen that children exist.
                     let node = unsafe { *trees.nodes.get_unchecked(*place) };
                     let copy = if HAS_SETS { node.copy & !1 } else { node.copy };
-                    // SAFETY: as above, and a tile has a multiple of `WALKS` rows.
-                    let x = unsafe { *tile.get_unchecked(copy as usize + row) };
+                    let x = read(walk, copy as usize);
                     let goes_right = match HAS_SETS && node.copy & 1 == 1 && Float::is_finite(x) {
                         true => !is_in_set(&self.sets, self.values[*place] as usize, x.into()),
                         false => x > node.threshold,

@@ -13,6 +13,7 @@ use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
 use datafusion::physical_expr::{PhysicalExpr, PhysicalSortExpr};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
@@ -23,10 +24,9 @@ use warpframe_kernels::gpu::Gpu;
 use warpframe_kernels::program::{Arithmetic, Graph, NodeId, Op, Program, is_ordered};
 use warpframe_kernels::relational::{Sort, SortKey};
 
-use super::choice::Choice;
 use super::stretch::{inputs, is_row_wise};
-use super::{Placer, Plan, physical_rules};
-use crate::devices::Devices;
+use super::{Placer, Plan, with_our_rules};
+use crate::devices::{Choice, Devices};
 use crate::expressions::{Lowering, Unlowerable};
 use crate::operators::{Exec, Input, Operator, Relational, SecondChoice, Work};
 use crate::{DeviceChoice, Settings};
@@ -177,7 +177,7 @@ impl Conversion {
     }
 
     fn on_cpu(&self, plan: Plan) -> SecondChoice {
-        let rules = physical_rules(self.devices.clone());
+        let rules = with_our_rules(PhysicalOptimizer::new().rules, self.devices.clone());
         let replan = Arc::new(move |input: &Input| {
             let mut config = ConfigOptions::clone(input.context.session_config().options());
             config.extensions.insert(Settings { device: DeviceChoice::Cpu, ..Settings::of(&config) });

@@ -41,7 +41,15 @@ impl Session {
         let functions = state.scalar_functions().keys().chain(state.aggregate_functions().keys());
         Ok(Names {
             tables,
-            models: self.models.all().await.into_iter().flatten().map(|versions| versions[0].name.clone()).collect(),
+            models: self
+                .shared
+                .models
+                .all()
+                .await
+                .into_iter()
+                .flatten()
+                .map(|versions| versions[0].name.clone())
+                .collect(),
             functions: functions
                 .chain(state.window_functions().keys())
                 .chain(state.table_functions().keys())
