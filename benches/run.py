@@ -26,6 +26,7 @@ from relational import Relational
 from report import Report, print_memory, print_row
 from serving import Serving
 from sklearn.metrics import roc_auc_score
+from toolkit import Toolkit
 from trees import Trees
 
 AUC_TOLERANCE = 0.001
@@ -40,8 +41,10 @@ def auc(split: Split, probabilities: np.ndarray) -> float:
 
 
 class Benchmark:
-    def __init__(self, ours: Warpframe, folder: Path, tpch_queries: Path | None, serving_times: Path | None) -> None:
-        self.ours, self.folder = ours, folder
+    def __init__(
+        self, ours: Warpframe, folder: Path, tpch_queries: Path | None, serving_times: Path | None, only: str
+    ) -> None:
+        self.ours, self.folder, self.only = ours, folder, only
         self.devices = {row["device"]: row["name"] for row in ours.rows("auto", ["SHOW DEVICES"])[0]}
         self.report = Report()
         self.relational = Relational(ours, folder, self.report, tpch_queries)
@@ -177,6 +180,9 @@ class Benchmark:
     def cpu_trees(self) -> None:
         Trees(self.ours, self.folder, self.report, "cpu").run()
 
+    def toolkit(self) -> None:
+        Toolkit(self.ours, self.folder, self.report, list(self.devices), self.only).run()
+
     def tpch(self) -> None:
         self.relational.tpch()
 
@@ -200,8 +206,8 @@ class Benchmark:
 
 
 SUITES = ["gpu", "auto", "resident", "cpu", "memory", "files", "cold", "csv", "start", "trees", "cpu_trees"]
-SUITES += ["tpch", "tpch_auto", "operations", "features", "embedded", "flight", "load"]
-SUITES_WITHOUT_A_GPU = ["cpu", "memory", "csv", "start", "cpu_trees", "embedded", "flight", "load"]
+SUITES += ["tpch", "tpch_auto", "operations", "features", "embedded", "flight", "load", "toolkit"]
+SUITES_WITHOUT_A_GPU = ["cpu", "memory", "csv", "start", "cpu_trees", "embedded", "flight", "load", "toolkit"]
 
 
 def main() -> int:
@@ -214,6 +220,7 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=9, help="timed runs for each median")
     parser.add_argument("--tpch-queries", type=Path, help="what `cargo run --example tpch_queries` prints")
     parser.add_argument("--serving-times", type=Path, help="a release build of the example serving_times")
+    parser.add_argument("--only", default="", help="a regular expression that picks workloads of the toolkit suite")
     arguments = parser.parse_args()
     if arguments.warpframe is None:
         parser.error("warpframe is not on the PATH; name it with --warpframe")
@@ -227,6 +234,7 @@ def main() -> int:
         arguments.data,
         arguments.tpch_queries,
         arguments.serving_times,
+        arguments.only,
     )
     print("; ".join(f"{device}: {name}" for device, name in benchmark.devices.items()) + "\n")
     print_row("workload", "Warpframe, ms", "peer", "peer, ms", "ratio", "target", "quality")

@@ -61,12 +61,51 @@ def shop(rng: np.random.Generator, shoppers: int) -> dict[str, pa.Table]:
     }
 
 
+def loans(rng: np.random.Generator, rows: int) -> str:
+    """As a European spreadsheet saves it: a byte order mark, semicolons, decimal commas, and gaps of several kinds."""
+    income, years = rng.lognormal(10.5, 0.5, rows), rng.integers(0, 30, rows)
+    amount, purpose = rng.lognormal(9, 0.7, rows), rng.choice(["car", "home", "business", "travel"], rows)
+    risk = 2 * np.log(amount / income) + 3 - 0.08 * years + 1.5 * (purpose == "business") + rng.normal(0, 1, rows)
+    lines = ["\ufeffLoan_ID;Income;Years employed;Amount;Purpose;Defaulted"]
+    for row in range(rows):
+        earned = f"{income[row]:.2f}".replace(".", ",") if rng.random() > 0.06 else rng.choice(["", "NA"])
+        employed = years[row] if rng.random() > 0.1 else "N/A"
+        lines.append(
+            f"{row};{earned};{employed};{amount[row]:.0f}; {purpose[row]};{'yes' if risk[row] > 0.5 else 'no'}"
+        )
+    return "\r\n".join(lines) + "\r\n"
+
+
+def reviews(rng: np.random.Generator, rows: int) -> pa.Table:
+    """A "not" turns a word around, which only pairs of words can tell."""
+    things = ["the coffee", "the café", "delivery", "the staff", "our room", "breakfast"]
+    words = [["awful", "slow", "rude", "cold", "dirty"], ["great", "friendly", "fresh", "quick", "lovely"]]
+
+    def remark(is_good: bool) -> str:
+        is_turned = rng.random() < 0.4
+        return f"{rng.choice(things)} was {'not ' * is_turned}{rng.choice(words[is_good != is_turned])}.".capitalize()
+
+    liked = rng.random(rows) < 0.6
+    texts = [" ".join(remark(bool(own != (rng.random() < 0.1))) for _ in range(3)) for own in liked]
+    return pa.table({"review_id": np.arange(rows), "text": texts, "liked": liked})
+
+
+def sales(rng: np.random.Generator, stores: int, weeks: int) -> pa.Table:
+    """Each store has its own base, and its own response to the price."""
+    store, week = np.divmod(np.arange(stores * weeks), weeks)
+    price, promo = rng.uniform(2, 6, len(store)).round(2), rng.random(len(store)) < 0.25
+    sold = rng.uniform(300, 900, stores)[store] - rng.uniform(5, 45, stores)[store] * price + 60 * promo
+    return pa.table({"store": store, "week": week, "price": price, "promo": promo, "sales": rng.poisson(sold)})
+
+
 def main() -> None:
     rng = np.random.default_rng(1)
     tables = {"train": accounts(rng, 1, 2000), "test": accounts(rng, 2001, 500), "points": points(rng, 800)}
-    for name, table in (tables | shop(np.random.default_rng(2), 300)).items():
+    more = {"reviews": reviews(np.random.default_rng(3), 1200), "sales": sales(np.random.default_rng(4), 40, 52)}
+    for name, table in (tables | shop(np.random.default_rng(2), 300) | more).items():
         pq.write_table(table, HERE / f"{name}.parquet", use_dictionary=False, compression="zstd")
     pyarrow.csv.write_csv(customers(rng, 600), HERE / "customers.csv")
+    (HERE / "loans.csv").write_bytes(loans(np.random.default_rng(5), 700).encode())
 
 
 if __name__ == "__main__":

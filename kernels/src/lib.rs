@@ -10,8 +10,11 @@ pub mod ipc;
 pub mod parquet;
 pub mod passes;
 pub mod program;
+pub mod ranking;
 pub mod relational;
 mod simd;
+pub mod sparse;
+pub mod text;
 pub mod trees;
 pub mod watch;
 

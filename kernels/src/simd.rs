@@ -158,6 +158,31 @@ pub(crate) fn exp_of_negative(x: f64) -> f64 {
     if x < SMALLEST { 0.0 } else { series * power_of_two }
 }
 
+/// As [`exp_of_negative`], for any power. It is infinity past about 708.
+#[inline(always)]
+pub(crate) fn exp(x: f64) -> f64 {
+    let small = exp_of_negative(-x.abs());
+    if x > 0.0 { 1.0 / small } else { small }
+}
+
+/// It keeps its digits near 0.
+#[inline(always)]
+pub(crate) fn exp_minus_one(x: f64) -> f64 {
+    let mut series = 1.0f64;
+    for term in (2..=9).rev() {
+        series = (series * x).mul_add(1.0 / f64::from(term), 1.0);
+    }
+    let far = exp(x) - 1.0;
+    if x.abs() < 0.1 { series * x } else { far }
+}
+
+/// For a positive, finite x.
+#[inline(always)]
+pub(crate) fn ln(x: f64) -> f64 {
+    let size = ln_one_plus(if x < 1.0 { 1.0 / x } else { x } - 1.0);
+    if x < 1.0 { -size } else { size }
+}
+
 /// ln(1 + x) for a finite x that is not negative, without a branch.
 #[inline(always)]
 pub(crate) fn ln_one_plus(x: f64) -> f64 {

@@ -56,6 +56,11 @@ impl Watch {
         (Watch { cancelled: cancelled.clone(), activity: self.activity.clone() }, CancelOnDrop(cancelled))
     }
 
+    /// For one of many small parts, which is cancelled with the whole and reports nowhere.
+    pub fn silent(&self) -> Watch {
+        Watch { cancelled: self.cancelled.clone(), activity: Arc::default() }
+    }
+
     pub fn check(&self) -> Result<()> {
         if self.cancelled.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
     }

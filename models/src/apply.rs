@@ -20,7 +20,7 @@ const OUTPUT: OptionSpec = OptionSpec {
 };
 const THRESHOLD: OptionSpec = OptionSpec {
     names: &["threshold"],
-    kind: options::Kind::Fraction,
+    kind: options::Kind::Fraction(None),
     about: "Predict the positive class where its probability is at least this.",
 };
 const SHAP: OptionSpec = OptionSpec {
@@ -171,16 +171,18 @@ impl<'a> Binding<'a> {
 
     fn predict(mut self, options: &Options) -> Result<Applied> {
         let (model, threshold) = (self.model, options.number(&THRESHOLD));
-        if threshold.is_some() && !matches!(model.head, Head::Classifier { positive: Some(_), .. }) {
-            refuse!("threshold is for classifiers of two classes");
+        if threshold.is_some() && !matches!(model.head, Head::Classifier { positive: Some(_), has_scores: false, .. }) {
+            refuse!("threshold is for classifiers of two classes that give probabilities");
         }
         let has_target = usize::from(model.head.has_target());
         let outputs = self.bind(&model.program.outputs[..model.program.outputs.len() - has_target])?;
         let (prediction, mut others): (NodeId, Vec<(String, NodeId)>) = match &model.head {
-            Head::Classifier { labels, texts, positive } => {
-                let names = numbered(texts.iter().map(|text| format!("probability_{}", as_suffix(text))));
-                let mut others: Vec<_> = names.into_iter().zip(outputs.iter().copied()).collect();
-                others.extend(positive.map(|class| ("probability".to_owned(), outputs[class])));
+            Head::Classifier { labels, texts, positive, has_scores } => {
+                let kind = if *has_scores { "score" } else { "probability" };
+                let names = numbered(texts.iter().map(|text| format!("{kind}_{}", as_suffix(text))));
+                let each = names.into_iter().zip(outputs.iter().copied());
+                let mut others = Vec::from_iter(each.filter(|_| !has_scores || positive.is_none()));
+                others.extend(positive.map(|class| (kind.to_owned(), outputs[class])));
                 let class = match positive.zip(threshold) {
                     Some((class, threshold)) => at_least(&mut self.graph, outputs[class], threshold, class as i32),
                     None => outputs[texts.len()],
@@ -189,6 +191,13 @@ impl<'a> Binding<'a> {
                 (self.graph.add(Op::Pick(labels.clone()), &[class], label_type), others)
             }
             Head::Clusterer => (outputs[0], vec![("distance".into(), outputs[1])]),
+            Head::Mixture => {
+                let each = outputs[2..]
+                    .iter()
+                    .enumerate()
+                    .map(|(component, &node)| (format!("probability_{component}"), node));
+                (outputs[0], each.chain([("score".into(), outputs[1])]).collect())
+            }
             Head::Detector => (outputs[0], vec![("score".into(), outputs[1])]),
             _ => (outputs[0], Vec::new()),
         };
@@ -220,7 +229,7 @@ impl Model {
             }
             (_, Head::Transformer { names, dropped }) => binding.transform(names, dropped),
             (Application::Predict(options), _) => binding.predict(options),
-            (Application::Call, Head::Clusterer | Head::Detector) => {
+            (Application::Call, Head::Clusterer | Head::Mixture | Head::Detector) => {
                 let cluster = binding.bind(&self.program.outputs[..1])?[0];
                 binding.append(vec![("prediction".into(), cluster)], "rename it first")
             }

@@ -58,12 +58,17 @@ impl Categories {
         Ok(Categories { key, value_type, keys, counts, nulls: found.nulls })
     }
 
-    /// Keeps the `most` commonest values. A tie goes to the smaller value.
-    pub fn keep_commonest(&mut self, most: usize) {
+    /// The positions of the `most` commonest values, in ascending order. A tie goes to the smaller value.
+    pub fn commonest(&self, most: usize) -> Vec<usize> {
         let mut kept: Vec<usize> = (0..self.counts.len()).collect();
         kept.sort_by_key(|&position| std::cmp::Reverse(self.counts[position]));
         kept.truncate(most);
         kept.sort_unstable();
+        kept
+    }
+
+    pub fn keep_commonest(&mut self, most: usize) {
+        let kept = self.commonest(most);
         fn pick<T: Clone>(all: &[T], kept: &[usize]) -> Vec<T> {
             kept.iter().map(|&position| all[position].clone()).collect()
         }
@@ -104,6 +109,17 @@ impl Categories {
     /// Each row's position among the values: their count for any other value, and NULL for NULL.
     pub fn positions(&self, graph: &mut Graph) -> NodeId {
         graph.add(Op::Category(Arc::new(self.keys.clone())), &[self.key], DataType::Int32)
+    }
+
+    /// As [`Categories::positions`], with one past the count for NULL.
+    pub fn positions_or_last(&self, graph: &mut Graph) -> NodeId {
+        let (position, last) = (self.positions(graph), graph.number((self.counts.len() + 1) as f64, &DataType::Int32));
+        graph.or_else(position, last)
+    }
+
+    /// Of two labels: the greater number, true, or the rarer string.
+    pub fn usual_positive(&self) -> usize {
+        usize::from(!(matches!(self.keys, Keys::Texts(_)) && self.counts[0] < self.counts[1]))
     }
 
     pub fn key(&self) -> NodeId {

@@ -1,7 +1,10 @@
 //! What a column's name and type mean for learning.
 
-use arrow::datatypes::{DataType, FieldRef};
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, FieldRef};
 use warpframe_kernels::program::is_text;
+use warpframe_kernels::sparse::is_like_sparse;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
@@ -11,6 +14,7 @@ pub(crate) enum Kind {
     Text,
     /// A list of numbers.
     Vector,
+    Sparse,
     Other,
 }
 
@@ -25,6 +29,7 @@ impl Kind {
             DataType::Null => Kind::Number,
             _ if data_type.is_numeric() => Kind::Number,
             _ if list_item(data_type).is_some_and(|item| item.data_type().is_numeric()) => Kind::Vector,
+            _ if is_like_sparse(data_type) => Kind::Sparse,
             _ => Kind::Other,
         }
     }
@@ -36,6 +41,7 @@ impl Kind {
             Kind::Time => "a time",
             Kind::Text => "a string",
             Kind::Vector => "a list of numbers",
+            Kind::Sparse => "a sparse column",
             Kind::Other => "of another type",
         }
     }
@@ -60,7 +66,8 @@ pub(crate) fn value_type(data_type: &DataType) -> &DataType {
 /// Float32 unless something beside it would not fit.
 pub(crate) fn real_for<'a>(types: impl Iterator<Item = &'a DataType> + Clone) -> DataType {
     use DataType::*;
-    let mut values = types.map(value_type);
+    // A sparse column has no say: its sums are taken apart.
+    let mut values = types.filter(|t| !is_like_sparse(t)).map(value_type);
     let is_single = |t: &DataType| matches!(t, Float16 | Float32);
     let fits = |t: &DataType| is_single(t) || matches!(t, Boolean | Int8 | Int16 | UInt8 | UInt16);
     match values.clone().any(is_single) && values.all(fits) {
@@ -69,8 +76,23 @@ pub(crate) fn real_for<'a>(types: impl Iterator<Item = &'a DataType> + Clone) ->
     }
 }
 
+/// The type that a column-wise transformer gives a column.
+pub(crate) fn in_floats(data_type: &DataType) -> DataType {
+    let real = real_for([data_type].into_iter());
+    let item = |item: &Field| Arc::new(Field::new(item.name(), real.clone(), true));
+    match data_type {
+        DataType::List(old) => DataType::List(item(old)),
+        DataType::LargeList(old) => DataType::LargeList(item(old)),
+        DataType::FixedSizeList(old, width) => DataType::FixedSizeList(item(old), *width),
+        _ => real,
+    }
+}
+
 /// Whether a column's name marks it as an identifier rather than a measurement.
 pub(crate) fn is_key(name: &str) -> bool {
     let lower = name.to_ascii_lowercase();
     lower == "id" || lower.ends_with("_id") || name.ends_with("Id")
 }
+
+/// The column of strings that SPLIT adds.
+pub const SPLIT_COLUMN: &str = "split";

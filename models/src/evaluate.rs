@@ -1,53 +1,114 @@
-//! EVALUATE: scores a model on a relation that has its inputs and its target.
+//! EVALUATE and its kin: each reports on a model, given a relation that has its inputs and its target.
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Float64Array, Int64Array, RecordBatch, new_null_array};
-use arrow::compute::{filter, is_not_null};
-use arrow::datatypes::{DataType, Field, Fields, Float64Type, Int32Type, Schema, SchemaRef};
+use arrow::array::{Array, ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray, UInt32Array, new_null_array};
+use arrow::datatypes::DataType::{Float64, Int64, Utf8};
+use arrow::datatypes::{Field, Fields, Schema, SchemaRef};
 use warpframe_kernels::column::Batch;
 use warpframe_kernels::dataset::Dataset;
-use warpframe_kernels::program::{Arithmetic, Graph, NodeId, Op, Runtime};
+use warpframe_kernels::program::{Graph, NodeId, Runtime, stirred};
 use warpframe_kernels::watch::Watch;
 
 use crate::apply::Binding;
-use crate::features::Feature;
-use crate::metrics::{self, CLASSIFIER_METRICS};
+use crate::folds::permutation;
+use crate::metrics::{self, PRECISION_RECALL_OPTIONS, ROC_OPTIONS, SCORING, Scorer, Scoring, mean_and_deviation};
 use crate::model::{Head, Model};
-use crate::statistics::moments;
+use crate::options::{Kind, OptionSpec, Options, SEED};
 use crate::{Result, refuse};
+
+const N_REPEATS: OptionSpec = OptionSpec::new(
+    &["n_repeats"],
+    Kind::Between { least: 1, most: 10_000, default: Some(5) },
+    "How often each column is shuffled.",
+);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Report {
+    Scores,
+    ConfusionMatrix,
+    RocCurve,
+    PrecisionRecallCurve,
+    PermutationImportance,
+}
+
+impl Report {
+    /// Each with the name of its table function, its options, and what it gives.
+    pub const ALL: [(Report, &str, &[OptionSpec], &str); 5] = [
+        (Report::Scores, "evaluate", &[], "One row of metrics."),
+        (
+            Report::ConfusionMatrix,
+            "confusion_matrix",
+            &[],
+            "The number of `rows` for each `label` and `prediction`. Labels that training did not see are NULL.",
+        ),
+        (
+            Report::RocCurve,
+            "roc_curve",
+            ROC_OPTIONS,
+            "`threshold`, `fpr` and `tpr`, for the positive `label` or for each against the rest.",
+        ),
+        (
+            Report::PrecisionRecallCurve,
+            "precision_recall_curve",
+            PRECISION_RECALL_OPTIONS,
+            "`threshold`, `precision` and `recall`, for the positive `label` or for each against the rest.",
+        ),
+        (
+            Report::PermutationImportance,
+            "permutation_importance",
+            &[N_REPEATS, SCORING, SEED],
+            "For each raw column, as `feature`, how much worse the score gets when it is shuffled: `importance` and `importance_std`.",
+        ),
+    ];
+
+    pub fn named(function: &str) -> Option<Report> {
+        Report::ALL.into_iter().find(|report| report.1 == function).map(|report| report.0)
+    }
+}
 
 #[derive(Debug)]
 pub struct Evaluation {
     model: Arc<Model>,
+    report: Report,
+    options: Options,
     graph: Graph,
+    fields: Fields,
     columns: Vec<NodeId>,
     /// The model's outputs, with the target last if it has one.
     outputs: Vec<NodeId>,
     schema: SchemaRef,
 }
 
-/// How many rows had a target, and the metrics.
-type Scores = (usize, Vec<Option<f64>>);
+fn schema_of(model: &Model, report: Report, options: &Options) -> Result<Schema> {
+    let metrics = metrics::names_for(&model.algorithm, model.head.task())?;
+    let floats = |names: &[&str]| Vec::from_iter(names.iter().map(|&name| Field::new(name, Float64, true)));
+    let labels = if let Head::Classifier { labels, .. } = &model.head { Some(labels.0.data_type()) } else { None };
+    let label = |name: &str| Vec::from_iter(labels.map(|labels| Field::new(name, labels.clone(), true)));
+    let parts = match report {
+        Report::Scores => [vec![Field::new("rows", Int64, false)], floats(metrics), label("pos_label")],
+        Report::PermutationImportance => {
+            Scoring::new(options, &model.algorithm, model.head.task())?;
+            [vec![Field::new("feature", Utf8, false)], floats(&["importance"]), floats(&["importance_std"])]
+        }
+        _ if labels.is_none() => refuse!("this table is for classifiers, and {} is none", model.algorithm),
+        Report::ConfusionMatrix => [label("label"), label("prediction"), vec![Field::new("rows", Int64, false)]],
+        Report::RocCurve => [label("label"), floats(&["threshold"]), floats(&["fpr", "tpr"])],
+        Report::PrecisionRecallCurve => [label("label"), floats(&["threshold"]), floats(&["precision", "recall"])],
+    };
+    Ok(Schema::new(parts.concat()))
+}
+
+fn floats(values: impl IntoIterator<Item = Option<f64>>) -> ArrayRef {
+    Arc::new(Float64Array::from_iter(values))
+}
 
 impl Evaluation {
-    pub fn new(model: Arc<Model>, fields: &Fields) -> Result<Evaluation> {
-        let metrics: &[&str] = match &model.head {
-            Head::Transformer { .. } => refuse!("the model is a transformer ({}), which has no score", model.algorithm),
-            Head::Detector => refuse!("{} has no target to be scored against; use PREDICT", model.algorithm),
-            Head::Clusterer => &["inertia"],
-            Head::Regressor { .. } => &["r2", "rmse", "mae"],
-            Head::Classifier { .. } => &CLASSIFIER_METRICS,
-        };
-        let mut schema = vec![Field::new("rows", DataType::Int64, false)];
-        schema.extend(metrics.iter().map(|&name| Field::new(name, DataType::Float64, true)));
-        if let Head::Classifier { labels, .. } = &model.head {
-            schema.push(Field::new("pos_label", labels.0.data_type().clone(), true));
-        }
-        let mut binding = Binding::new(&model, fields);
+    pub fn new(model: Arc<Model>, report: Report, options: Options, fields: &Fields) -> Result<Evaluation> {
+        let (schema, mut binding) = (Arc::new(schema_of(&model, report, &options)?), Binding::new(&model, fields));
         let outputs = binding.bind(&model.program.outputs)?;
         let Binding { graph, columns, .. } = binding;
-        Ok(Evaluation { model, graph, columns, outputs, schema: Arc::new(Schema::new(schema)) })
+        Ok(Evaluation { model, report, options, graph, fields: fields.clone(), columns, outputs, schema })
     }
 
     pub fn schema(&self) -> &SchemaRef {
@@ -67,6 +128,12 @@ impl Evaluation {
         self.graph.gpu_obstacle(&self.outputs)
     }
 
+    /// Roughly how many times it goes through the rows.
+    pub fn effort(&self) -> f64 {
+        let shuffles = self.options.count(&N_REPEATS).unwrap_or(0) * self.feature_columns().len();
+        (1 + shuffles) as f64 * self.model.program.model_effort()
+    }
+
     pub fn run(
         &self,
         batches: Vec<Batch>,
@@ -74,58 +141,62 @@ impl Evaluation {
         watch: Watch,
         warnings: &mut Vec<String>,
     ) -> Result<RecordBatch> {
-        let dataset = &mut Dataset::new(self.graph.clone(), &self.columns, batches, runtime, watch);
-        let (rows, scores) = match &self.model.head {
-            Head::Classifier { positive, .. } => self.classifier(dataset, *positive, warnings)?,
-            _ if dataset.rows() == 0 => (0, vec![None; self.schema.fields().len() - 1]),
-            Head::Regressor { target } => self.regressor(dataset, target)?,
-            _ => {
-                let distance = moments(dataset, &[named("distance", self.outputs[1])], None)?[0];
-                let inertia = distance.weight * (distance.variance() + distance.mean().0.powi(2));
-                (dataset.rows(), vec![Some(inertia)])
-            }
-        };
-        let mut columns: Vec<ArrayRef> = vec![Arc::new(Int64Array::from(vec![rows as i64]))];
-        columns.extend(scores.into_iter().map(|score| Arc::new(Float64Array::from(vec![score])) as ArrayRef));
-        if let Head::Classifier { labels, positive, .. } = &self.model.head {
-            let none = || new_null_array(labels.0.data_type(), 1);
-            columns.push(positive.map_or_else(none, |class| labels.0.slice(class, 1)));
+        let dataset = Dataset::new(self.graph.clone(), &self.columns, batches, runtime, watch);
+        if self.report == Report::PermutationImportance {
+            return Ok(RecordBatch::try_new(self.schema.clone(), self.importances(dataset)?)?);
         }
+        let scorer = &mut Scorer::new(dataset, &self.model.head, &self.outputs)?;
+        let columns = match (&self.model.head, self.report) {
+            (Head::Classifier { labels, .. }, Report::ConfusionMatrix) => metrics::confusion_matrix(scorer, &labels.0)?,
+            (Head::Classifier { labels, .. }, Report::RocCurve) => {
+                metrics::roc_curve(scorer, &labels.0, &self.options)?
+            }
+            (Head::Classifier { labels, .. }, Report::PrecisionRecallCurve) => {
+                metrics::precision_recall_curve(scorer, &labels.0, &self.options)?
+            }
+            _ => self.scores(scorer, warnings)?,
+        };
         Ok(RecordBatch::try_new(self.schema.clone(), columns)?)
     }
 
-    fn regressor(&self, dataset: &mut Dataset, name: &str) -> Result<Scores> {
-        let (graph, target) = (&mut dataset.graph, self.outputs[1]);
-        let error = graph.add(Op::Arithmetic(Arithmetic::Subtract), &self.outputs, DataType::Float64);
-        let size = graph.add(Op::Call("abs".into()), &[error], DataType::Float64);
-        let found = moments(dataset, &[named(name, target), named("error", size)], None)?;
-        let (target, size) = (found[0], found[1]);
-        let squared = size.variance() + size.mean().0.powi(2);
-        let defined = |score: f64| Some(score).filter(|score| target.weight > 0.0 && score.is_finite());
-        let scores = [1.0 - squared / target.variance(), squared.sqrt(), size.mean().0];
-        Ok((target.weight as usize, scores.map(defined).to_vec()))
+    fn scores(&self, scorer: &mut Scorer, warnings: &mut Vec<String>) -> Result<Vec<ArrayRef>> {
+        let mut columns: Vec<ArrayRef> = vec![Arc::new(Int64Array::from(vec![scorer.dataset.rows() as i64]))];
+        for metric in metrics::names_for(&self.model.algorithm, self.model.head.task())? {
+            columns.push(floats([scorer.score(metric)?]));
+        }
+        if let Head::Classifier { labels, positive, .. } = &self.model.head {
+            let (none, unseen) = (|| new_null_array(labels.0.data_type(), 1), scorer.unseen()?);
+            columns.push(positive.map_or_else(none, |class| labels.0.slice(class, 1)));
+            warnings.extend(
+                (unseen > 0.0)
+                    .then(|| format!("{unseen} rows have a label that training did not see, and count as wrong")),
+            );
+        }
+        Ok(columns)
     }
 
-    fn classifier(&self, dataset: &mut Dataset, positive: Option<usize>, warnings: &mut Vec<String>) -> Result<Scores> {
-        let mut columns = dataset.collect(&self.outputs)?;
-        let classes = columns.len() - 2;
-        if columns[classes + 1].null_count() > 0 {
-            let labelled = is_not_null(&columns[classes + 1])?;
-            columns = columns.iter().map(|column| filter(column, &labelled)).collect::<Result<_, _>>()?;
+    /// How much worse the score gets when one of the relation's columns is shuffled.
+    fn importances(&self, dataset: Dataset) -> Result<Vec<ArrayRef>> {
+        if dataset.rows() == 0 {
+            refuse!("permutation_importance has no rows to shuffle: its input is empty");
         }
-        let probabilities: Vec<&[f64]> =
-            (columns[..classes].iter()).map(|column| &column.as_primitive::<Float64Type>().values()[..]).collect();
-        let [predictions, truths] = [classes, classes + 1].map(|at| columns[at].as_primitive::<Int32Type>().values());
-        let unseen = truths.iter().filter(|&&truth| truth as usize == classes).count();
-        if unseen > 0 {
-            warnings.push(format!("{unseen} rows have a label that training did not see, and count as wrong"));
+        let (features, scoring) =
+            (self.feature_columns(), Scoring::new(&self.options, &self.model.algorithm, self.model.head.task())?);
+        let score = |rows: Dataset| scoring.of(&mut Scorer::new(rows, &self.model.head, &self.outputs)?);
+        let mut whole = dataset.in_one_shard(&self.outputs)?;
+        drop(dataset);
+        let (unshuffled, mut losses) = (score(whole.fork())?, vec![Vec::new(); features.len()]);
+        for repeat in 0..self.options.count(&N_REPEATS).unwrap_or_default() {
+            let order = permutation(whole.rows(), stirred(self.options.seed(), repeat as u64));
+            let order = whole.attach(Arc::new(UInt32Array::from(order)))?;
+            for (&column, losses) in features.iter().zip(&mut losses) {
+                let shuffled = score(whole.permuted(self.columns[column], order)?)?;
+                losses.push(unshuffled.zip(shuffled).map(|(before, after)| scoring.direction() * (before - after)));
+            }
+            whole.release(order);
         }
-        let scores = metrics::classifier(truths, predictions, &probabilities, positive);
-        Ok((truths.len(), scores.to_vec()))
+        let names = StringArray::from_iter_values(features.iter().map(|&column| self.fields[column].name()));
+        let [means, deviations] = [0, 1].map(|at| floats(losses.iter().map(|own| mean_and_deviation(own)[at])));
+        Ok(vec![Arc::new(names), means, deviations])
     }
-}
-
-fn named(name: &str, node: NodeId) -> Feature {
-    let name = name.into();
-    Feature { name, node }
 }

@@ -7,13 +7,16 @@ use arrow::compute::{cast, kernels::length::length};
 use arrow::datatypes::{DataType, Int64Type};
 use warpframe_kernels::dataset::Dataset;
 use warpframe_kernels::program::{Graph, NodeId, Op, Scale};
+use warpframe_kernels::sparse::{Sparse, sparse_type};
 use warpframe_kernels::trees::BINS;
 
 use crate::categories::Categories;
 use crate::columns::{Kind, real_for, value_type};
+use crate::statistics::moments;
 use crate::{Result, refuse};
 
 const MOST_CATEGORIES: usize = 100;
+const MOST_SPARSE_WIDTH: usize = 1 << 26;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Feature {
@@ -22,6 +25,11 @@ pub(crate) struct Feature {
 }
 
 impl Feature {
+    /// The feature as it is, with an error for infinity.
+    pub fn checked(&self, graph: &mut Graph) -> NodeId {
+        self.scaled(graph, 0.0, 1.0, 0.0, None)
+    }
+
     /// The feature less `mean`, which comes in two parts, with 0 where it is missing.
     pub fn centred(&self, graph: &mut Graph, mean: (f64, f64)) -> NodeId {
         self.scaled(graph, mean.0, 1.0, -mean.1, Some(0.0))
@@ -64,37 +72,72 @@ pub(crate) fn shared_real(graph: &Graph, sources: &[Source]) -> DataType {
     real_for(numeric.map(|source| graph.data_type(source.node)))
 }
 
-/// The features of one column, of type `real`.
+/// A column of single numbers or times as a feature of type `real`.
+pub(crate) fn single(graph: &mut Graph, source: &Source, real: &DataType) -> Feature {
+    let (mut value, data_type) = (source.node, graph.data_type(source.node).clone());
+    if Kind::of(&data_type) == Kind::Time {
+        let time = graph.cast(value, value_type(&data_type).clone());
+        value = graph.add(Op::Seconds, &[time], DataType::Float64);
+    }
+    Feature { name: source.name.as_str().into(), node: graph.cast(value, real.clone()) }
+}
+
+/// The features of one column, of type `real`. `parts` name a list's places, if a step made it.
 pub(crate) fn encode(
     dataset: &mut Dataset,
-    source: &Source,
+    (source, parts): (&Source, Option<&[String]>),
     real: &DataType,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Feature>> {
-    let data_type = dataset.graph.data_type(source.node).clone();
-    let name: Arc<str> = source.name.as_str().into();
-    let value = match Kind::of(&data_type) {
+    let (column, node) = (Arc::<str>::from(source.name.as_str()), dataset.graph[source.node].clone());
+    let (ops, from): (Vec<Op>, _) = match (Kind::of(&node.data_type), node.op) {
         _ if source.categorical => return one_hot(dataset, source, real, warnings),
-        Kind::Vector => {
-            let width = list_width(dataset, source)?;
-            let element = |index| {
-                let column = name.clone();
-                let op = Op::Element { index, width, column };
-                Feature {
-                    name: format!("{name}[{}]", index + 1).into(),
-                    node: dataset.graph.add(op, &[source.node], real.clone()),
-                }
-            };
-            return Ok((0..width).map(element).collect());
+        (_, Op::OneHot(width)) => ((0..width as i32).map(|which| Op::Indicator(Some(which))).collect(), node.args[0]),
+        (Kind::Vector, _) => {
+            let width = parts.map_or_else(|| list_width(dataset, source), |parts| Ok(parts.len()))?;
+            ((0..width).map(|index| Op::Element { index, width, column: column.clone() }).collect(), source.node)
         }
-        Kind::Time => {
-            let time = dataset.graph.cast(source.node, value_type(&data_type).clone());
-            dataset.graph.add(Op::Seconds, &[time], DataType::Float64)
-        }
-        _ => source.node,
+        _ => return Ok(vec![single(&mut dataset.graph, source, real)]),
     };
-    let node = dataset.graph.cast(value, real.clone());
-    Ok(vec![Feature { name, node }])
+    let feature = |(index, op)| Feature {
+        name: parts
+            .map_or_else(|| format!("{column}[{}]", index + 1), |parts| format!("{column}={}", parts[index]))
+            .into(),
+        node: dataset.graph.add(op, &[from], real.clone()),
+    };
+    Ok(ops.into_iter().enumerate().map(feature).collect())
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct SparseFeature {
+    pub name: Arc<str>,
+    pub node: NodeId,
+    pub width: usize,
+    /// Its least value, or 0.
+    pub least: f64,
+}
+
+impl SparseFeature {
+    /// Keeps the column, and checks its entries.
+    pub fn measure(dataset: &mut Dataset, source: &Source) -> Result<SparseFeature> {
+        let (name, node) = (Arc::<str>::from(source.name.as_str()), dataset.graph.cast(source.node, sparse_type()));
+        let known = match &dataset.graph[node].op {
+            Op::Terms(terms) => terms.width(),
+            Op::OneHot(width) => *width,
+            _ => 0,
+        };
+        dataset.keep(&[node])?;
+        let found = dataset.scratch(|dataset| {
+            let extent = dataset.graph.outputs(Op::Sparse(Arc::new(Sparse::Extent)), &[node]);
+            moments(dataset, &Vec::from_iter(extent.into_iter().map(|node| Feature { name: name.clone(), node })), None)
+        })?;
+        if found[2].missing > 0 {
+            refuse!("the sparse column \"{name}\" has a value that is NaN");
+        } else if found[0].max > MOST_SPARSE_WIDTH as f64 {
+            refuse!("the sparse column \"{name}\" has an index that is not from 0 to {}", MOST_SPARSE_WIDTH - 1);
+        }
+        Ok(SparseFeature { name, node, width: known.max(found[0].max as usize).max(1), least: found[1].min })
+    }
 }
 
 /// The length of the column's first list. The others must agree when they are read.

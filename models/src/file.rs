@@ -10,8 +10,8 @@ use crate::model::{Head, Model};
 use crate::{Error, Result, refuse};
 
 const MAGIC: &[u8; 8] = b"WARPFRM\0";
-/// Version 2 added trees, and changed nothing of version 1.
-const FORMAT_VERSION: u32 = 2;
+/// Each version has only added operations, heads and optional fields.
+const FORMAT_VERSION: u32 = 3;
 
 /// What a list of models shows. It comes first, so that the rest need not be read.
 #[derive(Debug, Serialize, Deserialize)]
@@ -99,7 +99,10 @@ impl Model {
         match (&self.head, &types[..]) {
             (Head::Transformer { names, .. }, _) => names.len() == outputs.len(),
             (Head::Clusterer | Head::Detector, [Int32, Float64]) | (Head::Regressor { .. }, [Float64, Float64]) => true,
-            (Head::Classifier { labels, texts, positive }, [probabilities @ .., Int32, Int32]) => {
+            (Head::Mixture, [Int32, floats @ ..]) => {
+                floats.len() > 1 && floats.iter().all(|&data_type| *data_type == Float64)
+            }
+            (Head::Classifier { labels, texts, positive, .. }, [probabilities @ .., Int32, Int32]) => {
                 let classes = probabilities.len();
                 probabilities.iter().all(|&data_type| *data_type == Float64)
                     && [labels.0.len(), texts.len()] == [classes; 2]

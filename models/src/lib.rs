@@ -5,12 +5,15 @@ mod algorithms;
 mod apply;
 mod categories;
 mod columns;
+mod design;
 mod evaluate;
 mod exchange;
 mod features;
 pub mod file;
+mod folds;
+pub mod generators;
 mod linalg;
-mod metrics;
+pub mod metrics;
 mod model;
 pub mod names;
 pub mod options;
@@ -21,7 +24,8 @@ mod statistics;
 mod target;
 
 pub use apply::{Application, Applied, OutputColumn, PREDICT_OPTIONS};
-pub use evaluate::Evaluation;
+pub use columns::SPLIT_COLUMN;
+pub use evaluate::{Evaluation, Report};
 pub use exchange::ImportedColumns;
 pub use model::{Model, Parameter};
 

@@ -7,8 +7,9 @@ use arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
 use warpframe_kernels::program::{Constant, Program};
 
-use crate::Result;
 use crate::names::numbered;
+use crate::registry::{Columnwise, Task};
+use crate::{Result, refuse};
 
 /// Model files hold these names and fields, and those of the types in them.
 #[derive(Debug, Serialize, Deserialize)]
@@ -24,6 +25,9 @@ pub struct Model {
     pub statement: String,
     /// How many rows it learned from, if that is known.
     pub(crate) rows: Option<usize>,
+    /// The columns of MODEL_TRIALS, if it was validated.
+    #[serde(default)]
+    pub(crate) trials: Vec<(String, Constant)>,
 }
 
 /// How to read the program's outputs.
@@ -36,6 +40,7 @@ pub(crate) enum Head {
         dropped: Vec<String>,
     },
     Clusterer,
+    Mixture,
     Detector,
     Regressor {
         target: String,
@@ -44,10 +49,35 @@ pub(crate) enum Head {
         labels: Constant,
         texts: Vec<String>,
         positive: Option<usize>,
+        /// In the place of probabilities.
+        #[serde(default)]
+        has_scores: bool,
     },
 }
 
 impl Head {
+    /// As far as its outputs tell.
+    pub fn task(&self) -> Task {
+        match self {
+            Head::Transformer { .. } => Task::Columnwise(Columnwise::FLOATS),
+            Head::Clusterer => Task::Clusterer,
+            Head::Mixture => Task::Mixture,
+            Head::Detector => Task::Detector,
+            Head::Regressor { .. } => Task::Regressor,
+            Head::Classifier { has_scores, .. } => {
+                if *has_scores {
+                    Task::MarginClassifier
+                } else {
+                    Task::Classifier
+                }
+            }
+        }
+    }
+
+    pub fn target_name(&self) -> &str {
+        if let Head::Regressor { target } = self { target } else { "target" }
+    }
+
     /// Whether the program's last output is the target.
     pub fn has_target(&self) -> bool {
         matches!(self, Head::Regressor { .. } | Head::Classifier { .. })
@@ -60,7 +90,29 @@ pub(crate) struct FittedStep {
     /// Each name with its value as SQL.
     pub options: Vec<(String, String)>,
     pub features: Vec<Arc<str>>,
+    /// Their indices follow the features.
+    #[serde(default)]
+    pub sparse: Vec<SparseNames>,
     pub parameters: Vec<Parameter>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct SparseNames {
+    pub column: Arc<str>,
+    pub width: usize,
+    /// What each index stands for, if that is known.
+    pub parts: Arc<[String]>,
+}
+
+impl FittedStep {
+    fn feature_names(&self) -> impl Iterator<Item = String> {
+        let sparse = self.sparse.iter().flat_map(|SparseNames { column, width, parts }| {
+            (0..*width).map(move |at| {
+                parts.get(at).map_or_else(|| format!("{column}[{at}]"), |part| format!("{column}={part}"))
+            })
+        });
+        self.features.iter().map(|name| name.to_string()).chain(sparse)
+    }
 }
 
 /// Something learned, under scikit-learn's name for it.
@@ -105,6 +157,11 @@ impl Model {
         matches!(self.head, Head::Transformer { .. })
     }
 
+    /// For a model whose first input was its target, if it has one: the others.
+    pub fn inputs_after_target(&self) -> &[String] {
+        self.inputs.get(usize::from(self.head.has_target())..).unwrap_or_default()
+    }
+
     /// The type that an input had in training.
     pub fn input_type(&self, name: &str) -> Option<&DataType> {
         let Program { graph, outputs } = &self.program;
@@ -134,6 +191,14 @@ impl Model {
         facts
     }
 
+    /// A row for each combination of options that was validated.
+    pub fn trials(&self) -> Result<RecordBatch> {
+        if self.trials.is_empty() {
+            refuse!("the model has no trials; TRAIN it with VALIDATE");
+        }
+        Ok(RecordBatch::try_from_iter(self.trials.iter().map(|(name, values)| (name, values.0.clone())))?)
+    }
+
     /// Rows of `step`, `parameter`, `index`, `feature` and `value`.
     pub fn parameters(&self) -> Result<RecordBatch> {
         let step_names = numbered(self.steps.iter().map(|step| step.algorithm.clone()));
@@ -141,11 +206,10 @@ impl Model {
         for (step, step_name) in self.steps.iter().zip(&step_names) {
             for parameter in &step.parameters {
                 for (index, values) in (0..).zip(&parameter.rows) {
-                    rows.extend(values.iter().zip(&step.features).map(|(&value, feature)| {
-                        let index: Option<i64> = parameter.indexed.then_some(index);
-                        let feature = parameter.by_feature.then_some(&**feature);
-                        (step_name, &parameter.name, index, feature, value)
-                    }));
+                    let (index, mut names): (Option<i64>, _) =
+                        (parameter.indexed.then_some(index), step.feature_names());
+                    let mut feature = || parameter.by_feature.then(|| names.next()).flatten();
+                    rows.extend(values.iter().map(|&value| (step_name, &parameter.name, index, feature(), value)));
                 }
             }
         }
@@ -154,7 +218,7 @@ impl Model {
             ("step", Arc::new(StringArray::from_iter_values(rows.clone().map(|row| row.0))), false),
             ("parameter", Arc::new(StringArray::from_iter_values(rows.clone().map(|row| row.1))), false),
             ("index", Arc::new(Int64Array::from_iter(rows.clone().map(|row| row.2))), true),
-            ("feature", Arc::new(StringArray::from_iter(rows.clone().map(|row| row.3))), true),
+            ("feature", Arc::new(StringArray::from_iter(rows.clone().map(|row| row.3.as_deref()))), true),
             ("value", Arc::new(Float64Array::from_iter_values(rows.map(|row| row.4))), false),
         ];
         Ok(RecordBatch::try_from_iter_with_nullable(columns)?)

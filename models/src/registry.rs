@@ -2,24 +2,60 @@
 //! the common tests all follow from an entry here.
 
 use std::fmt;
+use std::sync::Arc;
 
+use arrow::datatypes::DataType;
 use warpframe_kernels::dataset::Dataset;
-use warpframe_kernels::program::NodeId;
+use warpframe_kernels::program::{NodeId, NodeMap};
 
-use crate::algorithms::{cluster, linear, pca, standardize, trees};
-use crate::features::Feature;
+use crate::algorithms::{bayes, cluster, decomposition, linear, preprocessing, trees};
+use crate::columns::in_floats;
+use crate::features::{Feature, Source, SparseFeature};
 use crate::model::Parameter;
 use crate::names::{Name, suggestion};
 use crate::options::{CATEGORICAL_FEATURES, OptionSpec, Options, Value};
-use crate::target::Target;
+use crate::target::{Classes, Target};
 use crate::{Result, refuse};
 
 pub static ALGORITHMS: &[&Algorithm] = &[
-    &standardize::STANDARDIZE,
-    &pca::PCA,
+    &preprocessing::STANDARDIZE,
+    &preprocessing::MIN_MAX_SCALER,
+    &preprocessing::MAX_ABS_SCALER,
+    &preprocessing::ROBUST_SCALER,
+    &preprocessing::NORMALIZER,
+    &preprocessing::BINARIZER,
+    &preprocessing::POWER_TRANSFORMER,
+    &preprocessing::QUANTILE_TRANSFORMER,
+    &preprocessing::K_BINS_DISCRETIZER,
+    &preprocessing::POLYNOMIAL_FEATURES,
+    &preprocessing::SIMPLE_IMPUTER,
+    &preprocessing::ONE_HOT_ENCODER,
+    &preprocessing::ORDINAL_ENCODER,
+    &preprocessing::TARGET_ENCODER,
+    &preprocessing::COUNT_VECTORIZER,
+    &preprocessing::TFIDF_VECTORIZER,
+    &preprocessing::HASHING_VECTORIZER,
+    &decomposition::PCA,
+    &decomposition::TRUNCATED_SVD,
+    &decomposition::GAUSSIAN_RANDOM_PROJECTION,
+    &decomposition::SPARSE_RANDOM_PROJECTION,
     &cluster::KMEANS,
+    &cluster::GAUSSIAN_MIXTURE,
     &linear::LINEAR_REGRESSION,
+    &linear::RIDGE,
+    &linear::LASSO,
+    &linear::ELASTIC_NET,
+    &linear::POISSON_REGRESSOR,
+    &linear::GAMMA_REGRESSOR,
+    &linear::TWEEDIE_REGRESSOR,
+    &linear::LINEAR_SVR,
     &linear::LOGISTIC_REGRESSION,
+    &linear::LINEAR_SVC,
+    &bayes::GAUSSIAN_NB,
+    &bayes::MULTINOMIAL_NB,
+    &bayes::BERNOULLI_NB,
+    &bayes::COMPLEMENT_NB,
+    &bayes::CATEGORICAL_NB,
     &trees::GRADIENT_BOOSTING_CLASSIFIER,
     &trees::GRADIENT_BOOSTING_REGRESSOR,
     &trees::RANDOM_FOREST_CLASSIFIER,
@@ -29,52 +65,96 @@ pub static ALGORITHMS: &[&Algorithm] = &[
     &trees::ISOLATION_FOREST,
 ];
 
-/// Names a projection's new columns, given its options and, if it is known yet, its input's width.
-pub(crate) type OutputNames = fn(&Options, Option<usize>) -> Result<Vec<String>>;
+/// Names a projection's new columns, given its options and, if they are known yet, its features' names.
+/// A fit may make only the first few of them.
+pub(crate) type OutputNames = fn(&Options, Option<&[String]>) -> Result<Vec<String>>;
+
+/// The columns that a column-wise transformer works on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Takes {
+    Numbers,
+    /// Strings, and any other single values that `columns` names.
+    Categories,
+    Strings,
+    NumbersAndStrings,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Columnwise {
+    pub(crate) takes: fn(&Options) -> Takes,
+    /// The type that a column of this type becomes.
+    pub(crate) gives: fn(&Options, &DataType) -> Result<DataType>,
+    /// Whether each result depends on all the columns.
+    pub(crate) is_joint: bool,
+    pub is_supervised: bool,
+}
+
+impl Columnwise {
+    pub(crate) const FLOATS: Columnwise = Columnwise {
+        takes: |_| Takes::Numbers,
+        gives: |_, column| Ok(in_floats(column)),
+        is_joint: false,
+        is_supervised: false,
+    };
+}
 
 /// What an algorithm does, which also says what its `fit` returns as outputs.
 #[derive(Clone, Copy, Debug)]
 pub enum Task {
-    /// A transformer with one output for each feature, which takes its place.
-    Columnwise,
+    /// A transformer with one output for each feature, then for each raw column, which takes its place.
+    Columnwise(Columnwise),
     /// A transformer whose outputs together replace its features.
     Projection(OutputNames),
     /// The Int32 cluster, and the Float64 distance from it.
     Clusterer,
+    /// The likeliest Int32 component, the Float64 log density, and each component's Float64 probability.
+    Mixture,
     /// The Int32 label, -1 for an outlier and 1 for the others, and the Float64 score.
     Detector,
     /// The Float64 prediction.
     Regressor,
     /// Each class's Float64 probability, then the Int32 number of the likeliest.
     Classifier,
+    /// The same with scores in the place of probabilities. Of two classes, the negative one's is 0.
+    MarginClassifier,
 }
 
 impl Task {
     pub fn is_transformer(self) -> bool {
-        matches!(self, Task::Columnwise | Task::Projection(_))
+        matches!(self, Task::Columnwise(_) | Task::Projection(_))
     }
 
+    pub fn is_classifier(self) -> bool {
+        matches!(self, Task::Classifier | Task::MarginClassifier)
+    }
+
+    /// Whether it predicts a target.
     pub fn is_supervised(self) -> bool {
-        matches!(self, Task::Regressor | Task::Classifier)
+        self.is_classifier() || matches!(self, Task::Regressor)
     }
 
     pub fn name(self) -> &'static str {
         match self {
-            Task::Columnwise | Task::Projection(_) => "transformer",
-            Task::Clusterer => "clusterer",
+            Task::Columnwise(_) | Task::Projection(_) => "transformer",
+            Task::Clusterer | Task::Mixture => "clusterer",
             Task::Detector => "detector",
             Task::Regressor => "regressor",
-            Task::Classifier => "classifier",
+            Task::Classifier | Task::MarginClassifier => "classifier",
         }
     }
 }
 
-/// What a categorical column becomes.
+/// How an algorithm wants its columns.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Categories {
-    OneHot,
-    /// One feature: the value's position among the column's commonest, or their count for another.
+pub(crate) enum Inputs {
+    /// As floats, with indicators for a categorical column.
+    Dense,
+    /// The same, and sparse columns as they are.
+    OrSparse,
+    /// As floats, and for a categorical column the value's position among its commonest, or their count for another.
     Numbered,
+    /// As they are.
+    Raw,
 }
 
 #[derive(Debug)]
@@ -84,7 +164,7 @@ pub struct Algorithm {
     pub about: &'static str,
     pub task: Task,
     pub options: &'static [OptionSpec],
-    pub(crate) categories: Categories,
+    pub(crate) inputs: Inputs,
     /// Roughly how many times a fit goes through the rows, for choosing a device.
     pub(crate) effort: f64,
     pub(crate) fit: fn(&mut Training) -> Result<Fitted>,
@@ -114,7 +194,7 @@ impl Call {
             let names = ALGORITHMS.iter().flat_map(|algorithm| algorithm.names.iter().copied());
             refuse!("there is no algorithm \"{name}\"{}", suggestion(name, names));
         };
-        let options = Options::check(algorithm.name(), algorithm.options, options)?;
+        let options = Options::check_with_searches(algorithm.name(), algorithm.options, options)?;
         Ok(Call { algorithm, options })
     }
 
@@ -132,14 +212,53 @@ impl fmt::Display for Call {
 
 /// What an algorithm is given to fit. The dataset has rows, and none of them has weight 0.
 pub(crate) struct Training<'a> {
+    pub name: &'static str,
     pub dataset: &'a mut Dataset,
     pub options: &'a Options,
     pub features: &'a [Feature],
     /// For each feature that is a numbered category, how many values have a number of their own.
     pub categories: &'a [Option<usize>],
+    pub sparse: &'a [SparseFeature],
+    pub raw: &'a [Source],
     pub target: Option<&'a Target>,
     pub weight: Option<NodeId>,
     pub warnings: &'a mut Vec<String>,
+    /// What parameters are listed by: the features, and whatever the algorithm adds for raw columns.
+    pub names: Vec<Arc<str>>,
+    /// What each place of a list or sparse column that a step made stands for.
+    pub part_names: &'a mut NodeMap<Arc<[String]>>,
+}
+
+impl<'a> Training<'a> {
+    pub fn refuse_weight(&self) -> Result<()> {
+        match self.weight {
+            Some(_) => refuse!("{} takes no WEIGHT with these options", self.name),
+            None => Ok(()),
+        }
+    }
+
+    pub fn classes(&self) -> Result<&'a Classes> {
+        match self.target {
+            Some(Target::Classes(classes)) => Ok(classes),
+            _ => refuse!("{} needs classes as its target", self.name),
+        }
+    }
+
+    pub fn number(&self) -> Result<&'a Feature> {
+        match self.target {
+            Some(Target::Number(number)) => Ok(number),
+            _ => refuse!("{} needs a numeric target", self.name),
+        }
+    }
+
+    /// The dense features and the sparse ones' indices.
+    pub fn width(&self) -> usize {
+        self.features.len() + self.sparse.iter().map(|column| column.width).sum::<usize>()
+    }
+
+    pub fn warn_of_no_convergence(&mut self, iterations: usize) {
+        self.warnings.push(format!("{} did not converge in {iterations} iterations; raise max_iter or tol", self.name));
+    }
 }
 
 /// What was learned, as nodes of the dataset's graph and as numbers for people to read.
@@ -147,4 +266,10 @@ pub(crate) struct Fitted {
     pub outputs: Vec<NodeId>,
     pub parameters: Vec<Parameter>,
     pub converged: bool,
+}
+
+impl Fitted {
+    pub fn new(outputs: Vec<NodeId>, parameters: Vec<Parameter>) -> Fitted {
+        Fitted { outputs, parameters, converged: true }
+    }
 }

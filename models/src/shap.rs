@@ -74,8 +74,16 @@ impl Model {
 
     /// The new columns, for a model whose first output is `output` in `graph`.
     pub(crate) fn shap_columns(&self, graph: &mut Graph, output: NodeId) -> Result<Vec<(String, NodeId)>> {
-        let found =
-            margins_of(graph, output).filter(|_| !matches!(self.head, Head::Clusterer)).cloned().zip(self.steps.last());
+        if let Some(sparse) = self.steps.last().and_then(|step| step.sparse.first()) {
+            refuse!(
+                "shap gives a column for each feature, and so cannot explain the sparse column \"{}\"",
+                sparse.column
+            );
+        }
+        let found = margins_of(graph, output)
+            .filter(|_| !matches!(self.head, Head::Clusterer | Head::Mixture))
+            .cloned()
+            .zip(self.steps.last());
         let Some((Node { op, args, .. }, step)) = found.filter(|(node, step)| node.args.len() == step.features.len())
         else {
             refuse!("shap explains trees and linear models, and not {}", self.algorithm);

@@ -1,6 +1,7 @@
 //! Warpframe's SQL on top of DataFusion: the statements and table functions, their operators, and
 //! the rule that places each operator on a device.
 
+mod aggregates;
 mod cached_table;
 mod catalog;
 mod device_queue;
@@ -28,7 +29,7 @@ pub use scope::{Progress, Warnings};
 pub use serving::{Description, Prediction, Predictor, Prepared};
 pub use session::{IfExists, Names, Reading, Response, Restrictions, Session};
 pub use settings::{DeviceChoice, Settings, parse_size};
-pub use syntax::{KEYWORDS, MOST_SCRIPT_BYTES, Statement};
+pub use syntax::{KEYWORDS, MOST_SCRIPT_BYTES, Statement, TABLE_FUNCTIONS, TableFunction, relation_position};
 pub use warpframe_kernels::ipc::check_message;
 pub use warpframe_kernels::watch::{Activity, Iteration};
 

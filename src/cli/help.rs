@@ -1,11 +1,12 @@
 //! `.help`. The pages on algorithms and options come from the registry.
 
 use console::style;
-use warpframe_models::PREDICT_OPTIONS;
+use warpframe_models::metrics::METRICS;
 use warpframe_models::names::suggestion;
 use warpframe_models::options::{OptionSpec, Value};
+use warpframe_models::pipeline::VALIDATE_OPTIONS;
 use warpframe_models::registry::{ALGORITHMS, Algorithm};
-use warpframe_sql::READ_CSV_OPTIONS;
+use warpframe_sql::{TABLE_FUNCTIONS, TableFunction};
 
 use super::Failure;
 use super::commands::COMMANDS;
@@ -24,7 +25,7 @@ End a statement with ; and press Tab to complete a name. Ctrl-C cancels.
 const TRAIN: &str = "\
 TRAIN algorithm [(option => value, ...)] [INTO name] [TARGET column]
       [WEIGHT column] [FEATURES (column, ...) | EXCLUDE (column, ...)]
-      { FROM ... | AS query }
+      [VALIDATE (option => value, ...)] { FROM ... | AS query }
 
 Training into a name again adds a version: m is the newest, 'm@1' the first.
 
@@ -34,10 +35,12 @@ Training into a name again adds a version: m is the newest, 'm@1' the first.
   DROP MODEL [IF EXISTS] m;     FROM MODEL_PARAMETERS(m);
 ";
 
-const PREDICT: &str = "\
-FROM PREDICT(model, relation [, option => value, ...])    rows and predictions
-FROM TRANSFORM(model, relation)                           rows after a transformer
-FROM EVALUATE(model, relation)                            one row of metrics
+const VALIDATE: &str = "\
+TRAIN ... VALIDATE [(option => value, ...)] FROM ...
+
+Fits every step again in each fold, and adds score and score_std. Any option may
+be grid(a, b, ...), uniform(a, b) or loguniform(a, b); MODEL_TRIALS(m) has the
+scores, and the model has the best options.
 ";
 
 pub const PLOT: &str = "\
@@ -50,7 +53,10 @@ or to a .svg or .png file. `by` colours the rows by another column.
 ";
 
 pub fn topics() -> impl Iterator<Item = &'static str> {
-    ["train", "predict", "read_csv", "plot"].into_iter().chain(ALGORITHMS.iter().map(|algorithm| algorithm.name()))
+    ["train", "validate", "metrics", "plot"]
+        .into_iter()
+        .chain(TABLE_FUNCTIONS.iter().map(|function| function.name))
+        .chain(ALGORITHMS.iter().map(|algorithm| algorithm.name()))
 }
 
 fn paragraph(text: &str, indent: usize) -> String {
@@ -70,6 +76,9 @@ fn options(specs: &[OptionSpec]) -> String {
         let default = default.map_or(String::new(), |default| format!(" => {default}"));
         format!("  {}{default}\n{}", style(names.join(", ")).bold(), paragraph(&format!("{about} Takes {kind}."), 6))
     };
+    if specs.is_empty() {
+        return String::new();
+    }
     format!("\nOptions:\n{}", specs.iter().map(entry).collect::<String>())
 }
 
@@ -96,12 +105,21 @@ pub fn page(topic: Option<&str>) -> Result<String, Failure> {
             };
             let algorithms: Vec<&str> = ALGORITHMS.iter().map(|algorithm| algorithm.name()).collect();
             let commands: String = COMMANDS.iter().map(line).collect();
-            format!("{FIRST_STEPS}\nCommands:\n{commands}\nAlgorithms:\n{}", paragraph(&algorithms.join(", "), 2))
+            let functions =
+                paragraph(&Vec::from_iter(TABLE_FUNCTIONS.iter().map(|function| function.name)).join(", "), 2);
+            format!(
+                "{FIRST_STEPS}\nCommands:\n{commands}\nTable functions:\n{functions}\nAlgorithms:\n{}",
+                paragraph(&algorithms.join(", "), 2)
+            )
         }
         Some("train" | "models" | "model") => TRAIN.into(),
-        Some("predict" | "transform" | "evaluate") => PREDICT.to_owned() + &options(PREDICT_OPTIONS),
-        Some("read_csv" | "csv") => {
-            format!("FROM READ_CSV('path' [, option => value, ...])\n{}", options(READ_CSV_OPTIONS))
+        Some("validate") => VALIDATE.to_owned() + &options(VALIDATE_OPTIONS),
+        Some("metrics") => METRICS
+            .iter()
+            .map(|metric| format!("{}(y, p)\n{}", style(metric.name).bold(), paragraph(metric.about, 4)))
+            .collect(),
+        Some(name) if let Some(function) = TableFunction::named(if name == "csv" { "read_csv" } else { name }) => {
+            format!("FROM {}\n\n{}{}", function.usage(), paragraph(function.about, 0), options(function.options))
         }
         Some("plot") => PLOT.into(),
         Some(other) => algorithm_page(

@@ -1,5 +1,7 @@
 //! What every algorithm in the registry must do, whatever it learns.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use datafusion::parquet::file::properties::WriterProperties;
 use rand::Rng;
 use warpframe::arrow::array::{Int32Array, RecordBatch};
@@ -28,42 +30,82 @@ pub fn sample(rows: usize, width: usize, classes: usize) -> RecordBatch {
     batch(features.chain([("y".into(), array(labels)), ("w".into(), array(weights))]))
 }
 
+fn is_among(algorithm: &Algorithm, parts: &[&str]) -> bool {
+    parts.iter().any(|part| algorithm.name().contains(part))
+}
+
+/// Trees learn a side for missing values, and cut features where the rows lie, whatever they weigh.
+fn has_trees(algorithm: &Algorithm) -> bool {
+    is_among(algorithm, &["boosting", "forest", "tree"])
+}
+
+fn reads_strings(algorithm: &Algorithm) -> bool {
+    is_among(algorithm, &["encoder", "vectorizer", "categorical"])
+}
+
+fn reads_counts(algorithm: &Algorithm) -> bool {
+    is_among(algorithm, &["multinomial", "complement"])
+}
+
+fn takes_weight(algorithm: &Algorithm) -> bool {
+    !is_among(algorithm, &["isolation", "robust", "quantile", "k_bins", "target_encoder", "count_vec", "tfidf"])
+}
+
 /// With options that leave one right answer, up to rounding.
 pub fn train(algorithm: &Algorithm, weighted: bool, source: &str) -> String {
     let options = match algorithm.name() {
         "kmeans" => "init => 'first'",
-        "pca" => "n_components => 2",
-        "logistic_regression" => "tol => 1e-6",
+        "pca" | "gaussian_random_projection" | "sparse_random_projection" => "n_components => 2",
+        "gaussian_mixture" => "reg_covar => 0.1",
+        "polynomial_features" => "columns => ['x0', 'x2']",
+        "target_encoder" => "target => 'y'",
+        "hashing_vectorizer" => "n_features => 100",
+        "lasso" | "elastic_net" => "alpha => 0.1",
+        "logistic_regression" | "poisson_regressor" | "gamma_regressor" => "tol => 1e-6",
+        "linear_svc" => "tol => 1e-6, c => 0.1",
+        "linear_svr" => "tol => 1e-6, loss => 'squared_epsilon_insensitive', epsilon => 0.1",
+        "tweedie_regressor" => "tol => 1e-6, power => 1.5",
         "gradient_boosting_classifier" | "gradient_boosting_regressor" => "n_estimators => 3, max_depth => 3",
         "random_forest_classifier" | "random_forest_regressor" => "n_estimators => 2, max_depth => 4",
         "decision_tree_classifier" | "decision_tree_regressor" => "max_depth => 5",
         "isolation_forest" => "n_estimators => 5",
         _ => "",
     };
-    let roles = match (algorithm.task.is_supervised(), weighted && algorithm.name() != "isolation_forest") {
-        (true, true) => "TARGET y WEIGHT w",
-        (true, false) => "TARGET y EXCLUDE (w)",
-        (false, true) => "WEIGHT w EXCLUDE (y)",
-        (false, false) => "EXCLUDE (y, w)",
+    let target = if algorithm.task.is_supervised() { "TARGET y" } else { "" };
+    let weight = if weighted && takes_weight(algorithm) { "WEIGHT w" } else { "" };
+    let (features, steps) = match algorithm.name() {
+        _ if reads_strings(algorithm) => (
+            "FEATURES (words)",
+            "|> EXTEND CASE WHEN x0 > 20 THEN 'big red fox' WHEN x1 > 20 THEN 'red hen' ELSE 'Fox and fox' END AS words",
+        ),
+        _ if reads_counts(algorithm) => ("EXCLUDE (y, w)", "|> CALL min_max_scaler(clip => true)"),
+        "gamma_regressor" => ("EXCLUDE (y, w)", "|> SET y = y + 1"),
+        _ => ("EXCLUDE (y, w)", ""),
     };
-    format!("TRAIN {}({options}) INTO m {roles} FROM {source}", algorithm.name())
+    format!("TRAIN {}({options}) INTO m {target} {weight} {features} FROM {source} {steps}", algorithm.name())
 }
 
 pub fn apply(algorithm: &Algorithm, source: &str) -> String {
-    let (columns, function) = match algorithm.task {
-        Task::Columnwise => ("x0, x1, x2", "TRANSFORM"),
-        Task::Projection(_) => ("pc1, pc2", "TRANSFORM"),
-        Task::Clusterer => ("prediction, distance", "PREDICT"),
-        Task::Detector => ("prediction, score", "PREDICT"),
-        Task::Regressor => ("prediction", "PREDICT"),
-        Task::Classifier => ("probability_0, probability_1", "PREDICT"),
+    let columns = match (algorithm.task, algorithm.name()) {
+        (Task::Columnwise(_), _) => {
+            if reads_strings(algorithm) {
+                "words"
+            } else {
+                "x0, x1, x2"
+            }
+        }
+        (_, "pca") => "pc1, pc2",
+        (_, "truncated_svd") => "svd1, svd2",
+        (_, "polynomial_features") => "x0, \"x0 x2\" / 10",
+        (Task::Projection(_), _) => "rp1, rp2",
+        (Task::Clusterer, _) => "prediction, distance",
+        (Task::Detector | Task::Mixture, _) => "prediction, score",
+        (Task::Regressor, _) => "prediction",
+        (Task::Classifier, _) => "probability_0, probability_1",
+        (Task::MarginClassifier, _) => "prediction",
     };
+    let function = if algorithm.task.is_transformer() { "TRANSFORM" } else { "PREDICT" };
     format!("SELECT {columns} FROM {function}(m, {source})")
-}
-
-/// Trees learn a side for missing values, and cut features where the rows lie, whatever they weigh.
-fn has_trees(algorithm: &Algorithm) -> bool {
-    ["boosting", "forest", "tree"].iter().any(|word| algorithm.name().contains(word))
 }
 
 fn results(db: &Db, algorithm: &Algorithm, weighted: bool, source: &str) -> Vec<f64> {
@@ -73,7 +115,8 @@ fn results(db: &Db, algorithm: &Algorithm, weighted: bool, source: &str) -> Vec<
 
 fn each(db: &Db, check: impl Fn(&Algorithm)) {
     db.table("t", sample(ROWS, 5, 3));
-    ALGORITHMS.iter().for_each(|algorithm| check(algorithm));
+    let fails = |algorithm: &&&Algorithm| catch_unwind(AssertUnwindSafe(|| check(algorithm))).is_err();
+    assert_eq!(Vec::from_iter(ALGORITHMS.iter().filter(fails).map(|algorithm| algorithm.name())), [""; 0]);
 }
 
 fn a_repeated_fit_has_the_same_bits(db: &Db) {
@@ -109,7 +152,8 @@ fn columns_bind_by_name_and_convert(db: &Db) {
 
 fn a_weight_counts_as_repeated_rows(db: &Db) {
     each(db, |algorithm| {
-        if has_trees(algorithm) {
+        // A step before the model is fitted without weights.
+        if has_trees(algorithm) || reads_counts(algorithm) || !takes_weight(algorithm) {
             return;
         }
         // The first rows are k-means' starting points, so they must be the same in both.
@@ -131,7 +175,11 @@ fn null_and_nan_are_missing_alike(db: &Db) {
             db.run(&train(algorithm, false, &with(missing)));
             db.numbers(&apply(algorithm, &with(missing)))
         };
-        let expected = outcome(&if has_trees(algorithm) { "NULL".into() } else { format!("({mean})::FLOAT") });
+        let expected = outcome(&if has_trees(algorithm) || algorithm.name() == "normalizer" {
+            "NULL".into()
+        } else {
+            format!("({mean})::FLOAT")
+        });
         assert_close(&outcome("NULL"), &expected, 1e-4, algorithm.name());
         assert_close(&outcome("'NaN'::FLOAT"), &expected, 1e-4, algorithm.name());
     });
@@ -139,6 +187,9 @@ fn null_and_nan_are_missing_alike(db: &Db) {
 
 fn infinity_names_its_column(db: &Db) {
     each(db, |algorithm| {
+        if reads_strings(algorithm) {
+            return;
+        }
         let spoiled = "(SELECT * REPLACE (x2 / w::FLOAT AS x2) FROM t)";
         let expected = "column \"x2\" contains infinity";
         assert_eq!(db.error(&train(algorithm, false, spoiled)), expected);
@@ -150,7 +201,8 @@ fn infinity_names_its_column(db: &Db) {
 fn empty_input_cannot_train_but_can_be_scored(db: &Db) {
     each(db, |algorithm| {
         let error = db.error(&train(algorithm, false, "t WHERE x0 > 1000"));
-        assert_eq!(error, format!("{} has no rows to learn from: its input is empty", algorithm.name()));
+        let first = if reads_counts(algorithm) { "min_max_scaler" } else { algorithm.name() };
+        assert_eq!(error, format!("{first} has no rows to learn from: its input is empty"));
         db.run(&train(algorithm, false, "t"));
         assert_eq!(db.run(&apply(algorithm, "(FROM t WHERE x0 > 1000)")).num_rows(), 0);
     });
@@ -212,7 +264,8 @@ fn the_devices_agree() {
             let weighted = width % 3 == 2;
             let what = format!("{}, {rows} x {width}", algorithm.name());
             let fit = |db: &Db| {
-                let statement = train(algorithm, weighted, source).replace("tol => 1e-6", "tol => 1e-6, c => 0.01");
+                let statement = train(algorithm, weighted, source)
+                    .replace("logistic_regression(", "logistic_regression(c => 0.01, ");
                 db.run(&statement.replace("'first'", &format!("'first', n_clusters => {}", rows / 40 + 2)));
                 db.numbers(&apply(algorithm, "t"))
             };

@@ -48,4 +48,22 @@ macro_rules! files {
     };
 }
 
-files!(cache, features, models, ordinary_data, pipes, predict, preprocessing, train, transformers, trees);
+files!(
+    cache,
+    encoders,
+    features,
+    generators,
+    groups,
+    linear,
+    metrics,
+    text,
+    validation,
+    models,
+    ordinary_data,
+    pipes,
+    predict,
+    preprocessing,
+    train,
+    transformers,
+    trees
+);

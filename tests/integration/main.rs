@@ -10,6 +10,7 @@ mod expressions;
 mod files;
 mod hard_cases;
 mod large;
+mod leaks;
 mod library;
 mod manual;
 mod model_files;

@@ -2,9 +2,11 @@
 
 use std::fmt::Write;
 
+use warpframe_models::metrics::METRICS;
 use warpframe_models::options::OptionSpec;
+use warpframe_models::pipeline::VALIDATE_OPTIONS;
 use warpframe_models::registry::ALGORITHMS;
-use warpframe_sql::READ_CSV_OPTIONS;
+use warpframe_sql::{READ_CSV_OPTIONS, TABLE_FUNCTIONS};
 
 use crate::command::{stdout, warpframe};
 use crate::support::{Db, on_both_devices};
@@ -21,13 +23,16 @@ fn examples_give_good_models(db: &Db) {
     assert!(last_row("spending", &all_on_gpu)["r2"].as_f64().unwrap() > 0.98);
     assert!(last_row("explain", &all_on_gpu)["r2"].as_f64().unwrap() > 0.96);
     assert!(last_row("features", &all_on_gpu)["roc_auc"].as_f64().unwrap() > 0.8);
+    assert!(last_row("messy", "")["score"].as_f64().unwrap() > 0.8);
+    assert!(last_row("reviews", "")["accuracy"].as_f64().unwrap() > 0.85);
+    assert!(last_row("stores", "")["r2"].as_f64().unwrap() > 0.9);
     assert_eq!(
         std::fs::read_dir("examples")
             .unwrap()
             .flatten()
             .filter(|e| e.path().extension().is_some_and(|x| x == "sql"))
             .count(),
-        5
+        8
     );
 }
 
@@ -73,6 +78,27 @@ fn the_algorithm_reference_is_current() {
         page += &option_table(algorithm.options);
     }
     assert_current("docs/algorithms.md", &page);
+}
+
+#[test]
+fn the_function_reference_is_current() {
+    let mut page = String::from(
+        "# Functions\n\nThis page is generated from the code. [sql.md](sql.md) and [validation.md](validation.md) show how these are used.\n",
+    );
+    for function in TABLE_FUNCTIONS.iter().filter(|function| function.name != "read_csv") {
+        let _ = writeln!(page, "\n## {}\n\n`{}`: {}", function.name, function.usage(), function.about);
+        page.extend((!function.options.is_empty()).then(|| format!("\n{}", option_table(function.options))));
+    }
+    page += &format!(
+        "\n## VALIDATE\n\n{}\n## Metrics\n\n| aggregate | options | gives |\n|---|---|---|\n",
+        option_table(VALIDATE_OPTIONS)
+    );
+    for metric in METRICS {
+        let options = Vec::from_iter(metric.options().iter().map(|option| format!("`{}`", option.names[0])));
+        let _ = writeln!(page, "| `{}(y, p)` | {} | {} |", metric.name, options.join(", "), metric.about);
+    }
+    let most_options = METRICS.iter().map(|metric| metric.options()).max_by_key(|options| options.len()).unwrap();
+    assert_current("docs/functions.md", &format!("{page}\n{}", option_table(most_options)));
 }
 
 #[test]

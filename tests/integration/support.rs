@@ -5,7 +5,7 @@ use datafusion::parquet::arrow::ArrowWriter;
 use datafusion::parquet::file::properties::WriterProperties;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use warpframe::arrow::array::{Array, ArrayRef, AsArray, Float32Array, Float64Array, RecordBatch};
+use warpframe::arrow::array::{Array, ArrayRef, AsArray, Float32Array, Float64Array, RecordBatch, StructArray};
 use warpframe::arrow::compute::{cast, concat_batches};
 use warpframe::arrow::datatypes::{DataType, Float64Type};
 use warpframe::arrow::util::display::{ArrayFormatter, FormatOptions};
@@ -79,11 +79,9 @@ impl Db {
         }
     }
 
-    /// Row by row, with NaN for NULL.
+    /// Row by row, with NaN for NULL, and with all that is in a list.
     pub fn numbers(&self, script: &str) -> Vec<f64> {
-        let batch = self.run(script);
-        let columns: Vec<Vec<f64>> = batch.columns().iter().map(floats).collect();
-        (0..batch.num_rows()).flat_map(|row| columns.iter().map(move |column| column[row])).collect()
+        rows_in_turn(&self.run(script).into()).concat()
     }
 
     pub fn texts(&self, script: &str) -> Vec<String> {
@@ -98,6 +96,23 @@ impl Db {
         self.run(&format!("DROP TABLE IF EXISTS {name}"));
         self.engine.register_batches(name, vec![batch]).unwrap();
     }
+}
+
+fn rows_in_turn(table: &StructArray) -> Vec<Vec<f64>> {
+    let mut rows = vec![Vec::new(); table.len()];
+    for column in table.columns() {
+        match column.as_list_opt::<i32>() {
+            None => rows.iter_mut().zip(floats(column)).for_each(|(row, number)| row.push(number)),
+            Some(lists) => {
+                for (row, items) in rows.iter_mut().zip(lists.iter()).filter_map(|(row, items)| Some((row, items?))) {
+                    row.extend(
+                        items.as_struct_opt().map_or_else(|| floats(&items), |entries| rows_in_turn(entries).concat()),
+                    );
+                }
+            }
+        }
+    }
+    rows
 }
 
 pub fn floats(array: &ArrayRef) -> Vec<f64> {

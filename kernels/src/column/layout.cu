@@ -72,3 +72,18 @@ extern "C" __global__ void pack_lists(i64 count, const List* __restrict__ lists,
         elements[at * bytes_each + byte] = reinterpret_cast<const u8*>(list.address)[index * bytes_each + byte];
     flags[at] = list.has(index, bytes_each);
 }
+
+// Lists of one number from each of `width` columns, whose values and validity `columns` has the addresses of.
+// With `flags`, which says how far on they start, there is a byte for whether each is there.
+extern "C" __global__ void interleave(i64 count, const u64* __restrict__ columns, i64 width, i64 bytes_each, u64 flags,
+                                      u8* elements, List* lists) {
+    i64 at = thread_number(), row = at / width, column = at % width;
+    if (at >= count) return;
+    if (bytes_each == 4)
+        reinterpret_cast<u32*>(elements)[at] = reinterpret_cast<const u32*>(columns[2 * column])[row];
+    else
+        reinterpret_cast<u64*>(elements)[at] = reinterpret_cast<const u64*>(columns[2 * column])[row];
+    if (flags)
+        elements[at * bytes_each + 16 * flags] = bit_at(reinterpret_cast<const u32*>(columns[2 * column + 1]), row);
+    if (column == 0) lists[row] = {u32(width), u32(flags), u64(elements + at * bytes_each)};
+}

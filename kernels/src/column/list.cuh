@@ -13,3 +13,9 @@ struct alignas(16) List {
         return !flags || reinterpret_cast<const u8*>(address)[index * bytes_each + 16ull * flags];
     }
 };
+
+// The element of a sparse column.
+struct alignas(8) Entry {
+    u32 index;
+    f32 value;
+};

@@ -183,3 +183,16 @@ fn true_rows(gpu: &Gpu, mask: &DeviceColumn, rows: usize) -> Result<Option<Indic
     unsafe { gpu.launch(list, grid, &arguments)? };
     Ok(Some(indices))
 }
+
+impl Batch {
+    /// One UInt32 column of these numbers.
+    pub fn counting(device: &Device, numbers: std::ops::Range<usize>) -> Result<Batch> {
+        let column = match device {
+            Device::Cpu => {
+                Column::Host(Arc::new(UInt32Array::from_iter_values(numbers.start as u32..numbers.end as u32)))
+            }
+            Device::Gpu(gpu) => Indices::runs(gpu, numbers.start, numbers.len(), 1, 1)?.column.into(),
+        };
+        Ok(Batch { rows: numbers.len(), columns: vec![column] })
+    }
+}

@@ -49,8 +49,13 @@ pub struct Distinct(pub Features);
 
 impl Distinct {
     fn of_texts(&self, site: Site, batch: &Batch) -> Result<Counts> {
-        let count =
-            Measure { function: Function::Count, arguments: vec![0], distinct: false, returns: DataType::Int64 };
+        let count = Measure {
+            function: Function::Count,
+            arguments: vec![0],
+            distinct: false,
+            returns: DataType::Int64,
+            judge: None,
+        };
         let groups = Aggregation { keys: 1, measures: vec![count] }.run(site, None, &self.0.program, batch.clone())?;
         let found = groups.download(site.gpu)?.arrays()?;
         let counts = found[0].as_string_view().iter().zip(found[1].as_primitive::<Int64Type>().values());

@@ -4,8 +4,10 @@
 
 mod distinct;
 mod gram;
+mod group_sums;
+mod linear;
 mod lloyd;
-mod logistic;
+mod losses;
 mod moments;
 
 use std::ops::Range;
@@ -16,8 +18,10 @@ use serde::{Deserialize, Serialize};
 
 pub use distinct::{Counts, Distinct};
 pub use gram::{Gram, Scatter};
+pub use group_sums::{GroupSums, Totals};
+pub use linear::{LinearLoss, Slope};
 pub use lloyd::{Lloyd, Moves};
-pub use logistic::{LogLoss, Slope};
+pub use losses::{Charge, Loss};
 pub use moments::{ColumnMoments, Moments, Segment, SegmentSums};
 
 use crate::column::Batch;
@@ -52,9 +56,9 @@ pub struct Features {
 }
 
 /// Some rows of the features, in cache.
-struct Block<'a> {
-    rows: Range<usize>,
-    columns: Vec<ArrayRef>,
+pub(crate) struct Block<'a> {
+    pub rows: Range<usize>,
+    pub columns: Vec<ArrayRef>,
     weights: Option<&'a [f64]>,
 }
 
@@ -76,16 +80,41 @@ impl Features {
         batch: &Batch,
         work: impl Fn(Block<'_>) -> P + Sync,
     ) -> Result<P> {
-        let evaluator = Evaluator::new(&self.program, functions);
-        let weights = self.weight.map(|column| batch.columns[column].host().map(f64::slice));
-        let weights = weights.transpose()?;
-        merge_in_order(&mut blocks(&self.program, batch.rows), &|rows| {
-            Ok(work(Block {
-                rows: rows.clone(),
-                columns: evaluator.block(batch, rows.clone())?,
-                weights: weights.map(|weights| &weights[rows.clone()]),
-            }))
+        self.reduce_runs(functions, batch, 0, |blocks| blocks.next().expect("a run has a block").map(&work))
+    }
+
+    /// For partial results that are large: the blocks of a run of about `run_rows` all add to one.
+    pub(crate) fn fold_blocks<P: Partial>(
+        &self,
+        functions: &dyn Functions,
+        batch: &Batch,
+        run_rows: usize,
+        zero: impl Fn() -> P + Sync,
+        add: impl Fn(&mut P, Block<'_>) + Sync,
+    ) -> Result<P> {
+        self.reduce_runs(functions, batch, run_rows, |blocks| {
+            let mut partial = zero();
+            blocks.try_for_each(|block| block.map(|block| add(&mut partial, block))).map(|()| partial)
         })
+    }
+
+    fn reduce_runs<'a, P: Partial>(
+        &self,
+        functions: &dyn Functions,
+        batch: &'a Batch,
+        run_rows: usize,
+        work: impl Fn(&mut &mut dyn Iterator<Item = Result<Block<'a>>>) -> Result<P> + Sync,
+    ) -> Result<P> {
+        let evaluator = Evaluator::new(&self.program, functions);
+        let weights = self.weight.map(|column| batch.columns[column].host().map(f64::slice)).transpose()?;
+        let block = |rows: &Range<usize>| {
+            let (columns, weights) =
+                (evaluator.block(batch, rows.clone())?, weights.map(|weights| &weights[rows.clone()]));
+            Ok(Block { rows: rows.clone(), columns, weights })
+        };
+        let all = blocks(&self.program, batch.rows);
+        let mut runs = Vec::from_iter(all.chunks(1 + run_rows / all.first().map_or(1, Range::len)));
+        merge_in_order(&mut runs, &|run| work(&mut (&mut run.iter().map(block) as &mut dyn Iterator<Item = _>)))
     }
 
     fn loader<'a>(&'a self, gpu: &'a Gpu, functions: &'a dyn Functions, batch: &'a Batch) -> Result<Loader<'a>> {

@@ -6,6 +6,7 @@ use arrow::datatypes::DataType::{self, *};
 
 use super::op::tick_nanoseconds;
 use super::{DenseKind, Graph, Keys, Node, NodeId, Op, Program};
+use crate::sparse::sparse_type;
 
 /// Keeps the evaluator's recursion within a thread's stack.
 const MOST_DEPTH: usize = 10_000;
@@ -49,7 +50,14 @@ impl Graph {
             (Op::Forest(forest), _) => {
                 all_alike && is_real(returns) && forest.features == types.len() && forest.check().is_ok()
             }
-            // Only PREDICT adds `Shap`, and `Pick`, whose positions no kernel checks.
+            (Op::Pick(table), [Int32]) => {
+                !table.0.is_empty() && table.0.null_count() == 0 && table.0.data_type() == returns
+            }
+            (Op::Curve(curve), [_]) => all_alike && is_real(returns) && curve.is_sound(),
+            (Op::Terms(terms), [Utf8View]) => *returns == sparse_type() && terms.is_sound(),
+            (Op::OneHot(_), [Int32]) => *returns == sparse_type(),
+            (Op::Sparse(sparse), [_]) => all_alike && *returns == sparse_type() && sparse.is_sound(),
+            // Only PREDICT adds `Shap`.
             _ => false,
         }
     }

@@ -160,9 +160,7 @@ impl<'a> Evaluator<'a> {
         Ok(match (&node.op, args) {
             (Op::Input(column), _) => Value::column(input(*column)?),
             (Op::Output(index), [Value::Many(all)]) => Value::column(all[*index].clone()),
-            (Op::Dense(dense), _) => Value::Many(dense.on_cpu(&columns()?).into()),
-            (Op::Forest(forest), _) => Value::Many(forest.on_cpu(&columns()?).into()),
-            (Op::Shap(explanation), _) => Value::Many(explanation.on_cpu(&columns()?).into()),
+            (several, _) if several.has_several_outputs() => Value::Many(several.outputs_on_cpu(&columns()?)?.into()),
             _ => {
                 let operands: Vec<Operand> = args.iter().map(|a| a.operand().clone()).collect();
                 let scalar = operands.iter().all(|operand| operand.scalar);

@@ -1,18 +1,19 @@
 //! Runs a program on the GPU. Most nodes become generated code. The others are barriers, whose
-//! results are made into columns first: dense operations and trees, which have a kernel of their own, and
+//! results are made into columns first: dense operations, trees and new lists, which have a kernel of their own, and
 //! the steps between numbers and the types that stay on the host.
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, FieldRef};
 
 use super::codegen::{Words, expression};
 use super::loader::Loader;
 use super::{Functions, Graph, NodeId, NodeMap, Op, Program, cpu, is_plain};
-use crate::column::lists::elements_of;
+use crate::column::lists::{elements_of, interleaved};
 use crate::column::{Batch, Column, DeviceColumn, device_bits, is_viewed};
 use crate::gpu::{Buffer, Gpu, Grid, source};
+use crate::sparse::one_hot_on_gpu;
 use crate::{Error, Result};
 
 const THREADS: usize = 256;
@@ -21,18 +22,25 @@ const BLOCK_ROWS: usize = 4096;
 const MOST_NODES: usize = 2000;
 
 impl Graph {
-    /// Whether the node reads or yields a type that stays on the host, or makes a list, which only the host does.
+    /// Whether the node reads or yields a type that stays on the host, or converts a list, which only the host does.
     pub(crate) fn is_on_host(&self, id: NodeId) -> bool {
         let (node, on_host) = (&self[id], |id: &NodeId| device_bits(self.data_type(*id)).is_none());
         let makes_list = || {
-            matches!(node.op, Op::List | Op::Cast(_) | Op::Literal(_) | Op::Subquery(_))
-                && elements_of(&node.data_type).is_some()
+            let is_of_floats = |(item, _): (&FieldRef, usize)| {
+                item.data_type().is_floating()
+                    && node.args[1..].iter().all(|&arg| self.data_type(arg) == item.data_type())
+            };
+            elements_of(&node.data_type).is_some_and(|elements| match node.op {
+                Op::List => !is_of_floats(elements),
+                _ => matches!(node.op, Op::Cast(_) | Op::Literal(_) | Op::Subquery(_)),
+            })
         };
         on_host(&id) || node.args.iter().any(on_host) || makes_list()
     }
 
     fn is_barrier(&self, id: NodeId) -> bool {
-        matches!(self[id].op, Op::Input(_) | Op::Output(_)) || self.is_on_host(id)
+        matches!(self[id].op, Op::Input(_) | Op::Output(_) | Op::List | Op::Terms(_) | Op::OneHot(_))
+            || self.is_on_host(id)
     }
 
     /// Whether kernels compute the nodes from the columns alone, so that a row can be left out as they do.
@@ -67,6 +75,7 @@ impl Graph {
             _ if self.is_on_host(id) => self.only_converts(id),
             Op::Forest(forest) => forest.gpu_obstacle(self.data_type(id)).is_none(),
             Op::Input(_) | Op::Dense(_) | Op::Shap(_) | Op::Output(_) | Op::Scale(_) => true,
+            Op::List | Op::Terms(_) | Op::OneHot(_) | Op::Sparse(_) => true,
             _ => {
                 let args = vec![String::new(); self[id].args.len()];
                 expression(self, id, &args, &mut Words::default()).is_some()
@@ -167,10 +176,11 @@ impl<'a> Run<'a> {
                     }
                     outputs[&all][index].clone()
                 }
-                _ => {
+                _ if graph.is_on_host(id) => {
                     on_host.push(id);
                     continue;
                 }
+                _ => self.lists(id)?,
             };
             self.known.insert(id, column);
         }
@@ -187,7 +197,19 @@ impl<'a> Run<'a> {
             Op::Dense(dense) => dense.on_gpu(self.gpu, &self.loader(&node.args)?),
             Op::Forest(forest) => forest.on_gpu(self.gpu, &self.loader(&node.args)?),
             Op::Shap(explanation) => explanation.on_gpu(self.gpu, &self.columns(&node.args)?, self.batch.rows),
+            Op::Sparse(sparse) => sparse.on_gpu(self.gpu, self.columns(&node.args)?[0].device()?, self.batch.rows),
             other => Err(Error::Internal(format!("{other:?} has one output"))),
+        }
+    }
+
+    /// The column of an operation that makes lists.
+    fn lists(&mut self, id: NodeId) -> Result<Column> {
+        let (node, gpu, rows) = (&self.graph[id], self.gpu, self.batch.rows);
+        let columns = self.columns(&node.args)?;
+        match &node.op {
+            Op::Terms(terms) => terms.on_gpu(gpu, columns[0].device()?, rows),
+            Op::OneHot(width) => one_hot_on_gpu(gpu, columns[0].device()?, rows, *width),
+            _ => interleaved(gpu, columns[0].device()?, &columns[1..], &node.data_type, rows),
         }
     }
 

@@ -4,17 +4,17 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use ahash::RandomState;
-use arrow::array::{Array, ArrayRef, new_null_array};
+use arrow::array::{Array, ArrayRef, Float64Array, new_null_array};
 use arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
 
-use super::{CastMode, Comparison, Constant, Dense, Op, Program, is_text};
+use super::{Arithmetic, CastMode, Comparison, Constant, Curve, Dense, Op, Program, is_text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeId(usize);
 
 impl NodeId {
-    pub(super) fn index(self) -> usize {
+    pub(crate) fn index(self) -> usize {
         self.0
     }
 }
@@ -43,8 +43,13 @@ impl std::ops::Index<NodeId> for Graph {
 }
 
 impl Graph {
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.nodes.len()
+    }
+
+    /// Forgets the nodes after the first `count`.
+    pub(crate) fn truncate(&mut self, count: usize) {
+        self.nodes.truncate(count);
     }
 
     pub(super) fn nodes(&self) -> &[Node] {
@@ -99,6 +104,40 @@ impl Graph {
     pub fn literal(&mut self, value: ArrayRef) -> NodeId {
         let data_type = value.data_type().clone();
         self.add(Op::Literal(Constant(value)), &[], data_type)
+    }
+
+    /// A literal of a numeric type.
+    pub fn number(&mut self, value: f64, data_type: &DataType) -> NodeId {
+        let wide: ArrayRef = Arc::new(Float64Array::from(vec![value]));
+        self.literal(arrow::compute::cast(&wide, data_type).unwrap_or(wide))
+    }
+
+    /// On two nodes of one type.
+    pub fn compute(&mut self, left: NodeId, how: Arithmetic, right: NodeId) -> NodeId {
+        self.add(Op::Arithmetic(how), &[left, right], self.data_type(left).clone())
+    }
+
+    /// A function whose result has its first argument's type.
+    pub fn call(&mut self, function: &str, args: &[NodeId]) -> NodeId {
+        self.add(Op::Call(function.into()), args, self.data_type(args[0]).clone())
+    }
+
+    pub fn curve(&mut self, curve: Curve, value: NodeId) -> NodeId {
+        self.add(Op::Curve(curve), &[value], self.data_type(value).clone())
+    }
+
+    /// The number at each Int32 position of `table`.
+    pub fn pick(&mut self, table: Vec<f64>, position: NodeId) -> NodeId {
+        self.add(Op::Pick(Constant(Arc::new(Float64Array::from(table)))), &[position], DataType::Float64)
+    }
+
+    pub fn is_null(&mut self, value: NodeId) -> NodeId {
+        self.add(Op::IsNull, &[value], DataType::Boolean)
+    }
+
+    pub fn or_else(&mut self, value: NodeId, if_null: NodeId) -> NodeId {
+        let is_null = self.is_null(value);
+        self.choose(is_null, if_null, value)
     }
 
     pub fn cast(&mut self, value: NodeId, to: DataType) -> NodeId {
@@ -218,7 +257,7 @@ impl Graph {
             Op::Cast(CastMode::Null) | Op::FloatKey | Op::Subquery(_) | Op::Element { .. } => true,
             Op::Call(name) if matches!(&**name, "nullif" | "date_part" | "array_element") => true,
             Op::Compare(Comparison::Distinct | Comparison::NotDistinct) => false,
-            Op::IsNull | Op::Indicator(_) => false,
+            Op::IsNull | Op::Indicator(_) | Op::Stir => false,
             Op::Scale(scale) if scale.fill.is_some() => false,
             _ => args.contains(&true),
         }

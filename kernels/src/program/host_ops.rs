@@ -7,13 +7,13 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, FixedSizeListArray, Int32Array, UInt32Array, UInt64Array};
 use arrow::compute::kernels::{boolean, cmp, numeric, zip::zip};
 use arrow::compute::{CastOptions, cast, cast_with_options, interleave, take};
-use arrow::datatypes::{DataType, Float64Type, Int32Type, Int64Type};
+use arrow::datatypes::{DataType, Float64Type, Int32Type, Int64Type, UInt32Type};
 use num_traits::Float;
 
 use super::op::{key_of_float, seconds_ratio};
-use super::{Arithmetic, CastMode, Comparison, Functions, Keys, Node, Op, Operand, Scale};
+use super::{Arithmetic, CastMode, Comparison, Functions, Keys, Node, Op, Operand, Scale, random};
 use crate::simd::{Real, vectorized, with_real};
-use crate::{Error, Result};
+use crate::{Error, Result, sparse};
 
 pub(super) fn expand(operand: &Operand, rows: usize) -> Result<ArrayRef> {
     if !operand.scalar || rows == 1 {
@@ -49,13 +49,21 @@ pub(super) fn apply(node: &Node, args: &[Operand], rows: usize, functions: &dyn 
         }
         Op::Category(keys) => Arc::new(category(&column(0)?, keys)),
         Op::Indicator(which) => with_real!(to, T => indicator::<T>(&column(0)?, *which)),
-        Op::Pick(table) => take(&table.0, &column(0)?, None)?,
+        Op::Pick(table) => {
+            let within = |position: i32| (position as u32).min(table.0.len() as u32 - 1);
+            take(&table.0, &column(0)?.as_primitive::<Int32Type>().unary::<_, UInt32Type>(within), None)?
+        }
+        Op::Curve(curve) => curve.on_cpu(&column(0)?),
+        Op::Terms(terms) => terms.on_cpu(&column(0)?)?,
+        Op::OneHot(width) => sparse::one_hot(&column(0)?, *width)?,
+        Op::Stir => random::stir(&column(0)?, &column(1)?),
+        Op::Fraction => random::fraction(&column(0)?),
         Op::Element { index, width, column: name } => cast(&element(&column(0)?, *index, *width, name)?, to)?,
         Op::List => {
             let columns: Vec<ArrayRef> = (0..args.len()).map(column).collect::<Result<_>>()?;
             list(&columns[0], &columns[1..], to)?
         }
-        Op::Input(_) | Op::Dense(_) | Op::Forest(_) | Op::Shap(_) | Op::Output(_) => {
+        Op::Input(_) | Op::Dense(_) | Op::Forest(_) | Op::Shap(_) | Op::Sparse(_) | Op::Output(_) => {
             unreachable!("the evaluator's own")
         }
     })

@@ -5,6 +5,7 @@
 // shape after shape, so a run of like columns is a loop, and the code does not depend on their count.
 // A thread loads four consecutive rows in one access, and several such loads before it uses any.
 #pragma once
+#include "curves.cuh"
 #include "decimals.cuh"
 #include "lists.cuh"
 #include "strings.cuh"

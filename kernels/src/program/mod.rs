@@ -5,6 +5,7 @@ mod check;
 mod codegen;
 mod constant;
 pub(crate) mod cpu;
+mod curve;
 mod dense;
 mod forest;
 mod gpu;
@@ -13,6 +14,7 @@ mod host_ops;
 pub(crate) mod loader;
 mod one_row;
 mod op;
+mod random;
 mod stored;
 
 use std::sync::Arc;
@@ -23,12 +25,17 @@ use serde::{Deserialize, Serialize};
 
 pub use codegen::is_ordered;
 pub use constant::{Constant, Subquery};
+pub use curve::{Curve, Knots};
 pub(crate) use dense::nearest;
 pub use dense::{Dense, DenseKind};
 pub use forest::{Branch, Explanation, Forest, MOST_TREE_DEPTH, Test, TreeNode, single_below};
 pub use graph::{Graph, Node, NodeId, NodeMap};
 pub use one_row::{Cell, OneRow};
+pub(crate) use op::key_of_float;
 pub use op::{Arithmetic, CastMode, Comparison, Keys, Op, Scale, float_of_key, is_plain, is_text, tick_nanoseconds};
+pub(crate) use random::word_of_text;
+pub use random::{stirred, stirred_type};
+pub(crate) use stored::packed;
 
 use crate::column::Batch;
 use crate::gpu::Gpu;
@@ -100,6 +107,7 @@ impl Program {
             Op::Dense(dense) => dense.rows.len() * node.args.len() / 32,
             Op::Forest(forest) => 5 * forest.trees(),
             Op::Shap(explanation) => 5 * explanation.forest.nodes(),
+            Op::Terms(_) => 1000,
             _ => 0,
         };
         self.graph.nodes().iter().map(cost).sum()

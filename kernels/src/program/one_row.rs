@@ -148,9 +148,9 @@ impl OneRow {
                     let sums = forest.of_row(&node.data_type, args().map(Cell::or_nan));
                     cells.extend(sums.into_iter().map(Cell::Float));
                 }
-                (Op::Shap(explanation), _) => {
-                    let shares = explanation.on_cpu(&node.args.iter().map(array).collect::<Result<Vec<_>>>()?);
-                    cells.extend(shares.iter().map(|share| Cell::of(share, 0)));
+                (several, _) if several.has_several_outputs() => {
+                    let outputs = several.outputs_on_cpu(&node.args.iter().map(array).collect::<Result<Vec<_>>>()?)?;
+                    cells.extend(outputs.iter().map(|output| Cell::of(output, 0)));
                 }
                 _ => {
                     let mut given = args();
@@ -203,6 +203,7 @@ fn quickly(
         (Op::Arithmetic(how), Float(left), Some(Float(right)), ..) => {
             with_real!(to, T => arithmetic(*how, T::of(*left), T::of(*right)))
         }
+        (Op::Curve(curve), Float(x), ..) => with_real!(to, T => float(T::of(curve.of(*x)))),
         (Op::FloatKey, Float(x), ..) if !x.is_nan() => Integer(key_of_float(*x)),
         (Op::Category(keys), Text(text), _, _, Tables::Positions(positions)) => {
             Integer(positions.get(&**text).copied().unwrap_or(keys.count() as i64))

@@ -5,8 +5,11 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, TimeUnit};
 use serde::{Deserialize, Serialize};
 
-use super::{Constant, Dense, Explanation, Forest, Subquery};
+use super::{Constant, Curve, Dense, Explanation, Forest, Subquery};
 use crate::simd::Real;
+use crate::sparse::Sparse;
+use crate::text::Terms;
+use arrow::array::ArrayRef;
 
 /// Model files hold these names and fields, and those of the types in them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -42,7 +45,7 @@ pub enum Op {
     Category(Arc<Keys>),
     /// A float: 1 where a category is this one (`None` for NULL), and 0 elsewhere.
     Indicator(Option<i32>),
-    /// The value at an Int32 position of this table.
+    /// The value at an Int32 position of this table, or its last for a position outside it.
     Pick(Constant),
     /// One number of a list that must have `width` of them. NULL in a NULL list.
     Element {
@@ -58,13 +61,27 @@ pub enum Op {
     /// Floats without NULLs in, Float64 columns out.
     Forest(Arc<Forest>),
     Shap(Explanation),
+    /// From a float to one of the same type.
+    Curve(Curve),
+    /// From Utf8View to a sparse column.
+    Terms(Arc<Terms>),
+    /// From an Int32 position to a sparse row with a 1 there, if it is below this width.
+    OneHot(usize),
+    /// A sparse column in, Float64 columns out.
+    Sparse(Arc<Sparse>),
+    /// A UInt64 state with an Int64, a Float64 or a Utf8View stirred into it. It is never NULL.
+    #[serde(skip)]
+    Stir,
+    /// Such a state as a Float64 between 0 and 1.
+    #[serde(skip)]
+    Fraction,
     #[serde(skip)]
     Subquery(Subquery),
 }
 
 impl Op {
     pub(super) fn has_several_outputs(&self) -> bool {
-        matches!(self, Op::Dense(_) | Op::Forest(_) | Op::Shap(_))
+        matches!(self, Op::Dense(_) | Op::Forest(_) | Op::Shap(_) | Op::Sparse(_))
     }
 
     /// For an operation with several outputs, over floats of type `real`.
@@ -73,7 +90,19 @@ impl Op {
             Op::Dense(dense) => dense.output_types(real),
             Op::Forest(forest) => vec![DataType::Float64; forest.bases.len()],
             Op::Shap(explanation) => vec![DataType::Float64; explanation.forest.features],
+            Op::Sparse(sparse) => vec![DataType::Float64; sparse.outputs()],
             _ => Vec::new(),
+        }
+    }
+
+    /// For an operation with several outputs.
+    pub(super) fn outputs_on_cpu(&self, inputs: &[ArrayRef]) -> crate::Result<Vec<ArrayRef>> {
+        match self {
+            Op::Dense(dense) => Ok(dense.on_cpu(inputs)),
+            Op::Forest(forest) => Ok(forest.on_cpu(inputs)),
+            Op::Shap(explanation) => Ok(explanation.on_cpu(inputs)),
+            Op::Sparse(sparse) => sparse.on_cpu(&inputs[0]),
+            _ => unreachable!("it has one output"),
         }
     }
 }
@@ -161,7 +190,7 @@ impl Keys {
     }
 }
 
-pub(super) fn key_of_float(value: f64) -> i64 {
+pub(crate) fn key_of_float(value: f64) -> i64 {
     let magnitude = value.abs().to_bits() as i64;
     if value < 0.0 { -magnitude } else { magnitude }
 }

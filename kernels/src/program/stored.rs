@@ -87,7 +87,7 @@ impl<'de> Deserialize<'de> for Graph {
 }
 
 /// Serializes many numbers as one byte string, in little-endian order.
-pub(super) mod packed {
+pub(crate) mod packed {
     use bytemuck::Pod;
 
     use super::*;

@@ -49,6 +49,10 @@ pub(super) struct Grouping {
 }
 
 impl Grouping {
+    pub fn whole() -> Grouping {
+        Grouping { mask: None, numbers: None, count: 1 }
+    }
+
     /// Each entry is a node and its `Accumulator`.
     fn launch(&self, site: Site, rows: &Sheet, entries: Vec<(NodeId, [u64; 4])>) -> Result<()> {
         if entries.is_empty() || self.count == 0 {

@@ -1,14 +1,17 @@
 //! GROUP BY. A filter below it becomes a mask, and the arguments are computed as they are summed.
 
+use std::sync::Arc;
+
 use arrow::datatypes::DataType::{self, Float64, Int32};
 
 use super::accumulate::{Fold, Grouping};
 use super::groups::{Groups, Table};
 use super::sheet::Sheet;
-use super::{Site, quantiles, spreads};
+use super::{Judge, Site, judged, quantiles, spreads};
 use crate::Result;
 use crate::column::{Batch, DeviceColumn, Indices, device_bits};
 use crate::program::{Comparison, NodeId, Op, Program};
+use crate::ranking::Scoring;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Function {
@@ -27,6 +30,10 @@ pub enum Function {
     Correlation,
     Median,
     Quantile(f64),
+    /// Of two labels, by the measure's judge.
+    Judged,
+    /// Of a label and a Float64 score, where the judge says which label is positive.
+    Scored(Scoring),
 }
 
 #[derive(Clone, Debug)]
@@ -36,6 +43,7 @@ pub struct Measure {
     pub arguments: Vec<usize>,
     pub distinct: bool,
     pub returns: DataType,
+    pub judge: Option<Arc<dyn Judge>>,
 }
 
 /// It gives the keys and then the measures, with the groups in the order of their first rows.
@@ -171,7 +179,7 @@ impl Aggregation {
         let (gpu, mut mask, mut rows) = (site.gpu, None, Sheet { graph: program.graph.clone(), batch });
         if let Some(condition) = condition {
             let mut graph = condition.graph.clone();
-            let yes = graph.literal(std::sync::Arc::new(arrow::array::BooleanArray::from(vec![true])));
+            let yes = graph.literal(Arc::new(arrow::array::BooleanArray::from(vec![true])));
             let holds = graph.compare(Comparison::NotDistinct, condition.outputs[0], yes);
             mask = site.run(&graph.program(&[holds]), &rows.batch)?.pop();
         }
@@ -202,6 +210,7 @@ impl Aggregation {
                     let nodes: Vec<NodeId> = nodes.iter().map(|&node| work.rows.graph.cast(node, Float64)).collect();
                     spreads::find(&mut work, measure.function, &nodes)
                 }
+                (_, function) if let Some(judge) = &measure.judge => judged::find(&mut work, function, &**judge, nodes),
                 _ => quantiles::find(&mut work, measure, nodes[0]),
             };
         let results: Vec<NodeId> = measures().zip(started).map(finish).collect::<Result<_>>()?;

@@ -8,10 +8,13 @@ mod aggregate;
 mod frames;
 mod groups;
 mod join;
+mod judged;
 mod keys;
+mod learning;
 mod pairs;
 mod quantiles;
 mod radix;
+mod ranks;
 mod sheet;
 mod sort;
 mod spreads;
@@ -19,7 +22,10 @@ mod window;
 
 pub use aggregate::{Aggregation, Function, Measure};
 pub use join::{Join, Keep};
+pub use judged::Judge;
 pub use keys::SortKey;
+pub(crate) use learning::{sums_by_number, values_by_rank};
+pub(crate) use ranks::{areas_of_all, steps};
 pub use sort::Sort;
 pub use window::{Bound, Frame, Window, WindowFunction};
 

@@ -229,10 +229,7 @@ struct Row {
 /// A row's random number, by SplitMix64.
 #[inline(always)]
 pub fn draw(seed: u64, row: u64) -> u32 {
-    let mut x = seed.wrapping_add(row.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    (x >> 32) as u32
+    (crate::program::stirred(seed, row.wrapping_sub(1)) >> 32) as u32
 }
 
 /// Keys sort as their residuals do.

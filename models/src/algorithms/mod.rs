@@ -1,7 +1,8 @@
-//! Each algorithm's registry entry and solver.
+//! The solvers. Each is plain Rust over a dataset's passes, and so runs on any device.
 
+pub(crate) mod bayes;
 pub(crate) mod cluster;
+pub(crate) mod decomposition;
 pub(crate) mod linear;
-pub(crate) mod pca;
-pub(crate) mod standardize;
+pub(crate) mod preprocessing;
 pub(crate) mod trees;

@@ -141,7 +141,12 @@ impl Foreign {
                 let classes: Vec<i64> = (0..outputs.max(2) as i64).collect();
                 results.push(Encoding::Integers(classes.clone()).feature(&mut graph, width));
                 let (texts, positive) = (classes.iter().map(i64::to_string).collect(), (outputs == 1).then_some(1));
-                Head::Classifier { labels: Constant(Arc::new(Int64Array::from(classes))), texts, positive }
+                Head::Classifier {
+                    labels: Constant(Arc::new(Int64Array::from(classes))),
+                    texts,
+                    positive,
+                    has_scores: false,
+                }
             }
         };
         inputs.push(target);
@@ -149,8 +154,9 @@ impl Foreign {
         let parameters = Vec::from_iter(
             gains.iter().any(|&gain| gain > 0.0).then(|| Parameter::by_feature("feature_importances", shares(gains))),
         );
-        let steps = vec![FittedStep { algorithm: library.into(), options, features, parameters }];
+        let steps = vec![FittedStep { algorithm: library.into(), options, features, sparse: Vec::new(), parameters }];
         Ok(Model {
+            trials: Vec::new(),
             algorithm: library.into(),
             inputs,
             program: graph.program(&results),

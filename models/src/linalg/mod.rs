@@ -30,7 +30,7 @@ pub(crate) fn leading_eigen(matrix: MatRef<f64>, count: usize) -> Result<(Vec<f6
 
 /// U, the singular values from the greatest down, and V.
 pub(crate) fn svd(matrix: MatRef<f64>) -> Result<(Mat<f64>, Vec<f64>, Mat<f64>)> {
-    let found = matrix.svd().map_err(|_| failed("a singular value decomposition"))?;
+    let found = matrix.thin_svd().map_err(|_| failed("a singular value decomposition"))?;
     let values = found.S().column_vector().iter().copied().collect();
     Ok((found.U().to_owned(), values, found.V().to_owned()))
 }
@@ -48,4 +48,8 @@ pub(crate) fn dot(left: &[f64], right: &[f64]) -> f64 {
 /// Adds `factor` times `step` to `vector`.
 pub(crate) fn add_scaled(vector: &mut [f64], factor: f64, step: &[f64]) {
     vector.iter_mut().zip(step).for_each(|(x, step)| *x += factor * step);
+}
+
+pub(crate) fn identity(size: usize) -> Vec<Vec<f64>> {
+    (0..size).map(|row| (0..size).map(|column| f64::from(row == column)).collect()).collect()
 }

@@ -1,16 +1,18 @@
 //! Fits a planned pipeline. Each step sees the one dataset through the steps before it.
 
+use std::collections::HashSet;
+use std::sync::Arc;
+
 use warpframe_kernels::column::Batch;
 use warpframe_kernels::dataset::Dataset;
-use warpframe_kernels::program::{Constant, Graph, NodeId, NodeMap, Op, Runtime};
-use warpframe_kernels::watch::{Activity, Watch};
+use warpframe_kernels::program::{Constant, Graph, NodeId, NodeMap, Runtime};
+use warpframe_kernels::watch::Watch;
 
 use super::{Pipeline, Stage, Step};
-use crate::columns::{list_item, value_type};
-use crate::features::{Source, encode, numbered_categories, shared_real};
+use crate::features::Source;
 use crate::model::{FittedStep, Head, Model};
-use crate::options::POS_LABEL;
-use crate::registry::{Categories, Task, Training};
+use crate::options::{Options, POS_LABEL, Value};
+use crate::registry::Task;
 use crate::target::{Classes, Target, read_labels, read_numbers, read_weights};
 use crate::{Result, refuse};
 
@@ -24,20 +26,28 @@ pub struct Trained {
     pub features: Vec<String>,
     pub converged: bool,
     pub warnings: Vec<String>,
+    /// If it was validated: the mean of the folds' scores, and their deviation.
+    pub score: Option<[Option<f64>; 2]>,
+    /// For a supervised transformer called on a relation: the columns that it makes of each batch that has rows.
+    /// They are cross-fitted, so the model would give others.
+    pub cross_fitted: Option<Vec<Batch>>,
 }
 
-struct Fitting<'a> {
-    plan: &'a Graph,
+pub(super) struct Fitting<'a> {
+    pub pipeline: &'a Pipeline,
     /// The planned nodes that the result depends on, in order.
-    live: Vec<NodeId>,
-    dataset: Dataset,
+    live: &'a [NodeId],
+    pub dataset: Dataset,
     /// Where each planned node stands in the dataset's graph.
-    copies: NodeMap,
-    target: Option<Target>,
-    weight: Option<NodeId>,
-    steps: Vec<FittedStep>,
-    converged: bool,
-    warnings: Vec<String>,
+    pub copies: NodeMap,
+    /// The placeholders of columns that a step turned out not to make.
+    pub absent: HashSet<NodeId>,
+    pub part_names: NodeMap<Arc<[String]>>,
+    pub target: Option<Target>,
+    pub weight: Option<NodeId>,
+    pub steps: Vec<FittedStep>,
+    pub converged: bool,
+    pub warnings: Vec<String>,
 }
 
 impl Pipeline {
@@ -45,59 +55,44 @@ impl Pipeline {
     pub fn fit(&self, batches: Vec<Batch>, runtime: Runtime, watch: Watch) -> Result<Trained> {
         let (mut graph, mut copies) = (Graph::default(), NodeMap::default());
         let reads: Vec<NodeId> = self.reads.iter().map(|read| read.1).collect();
-        let columns = graph.import(&self.graph, &reads, &mut copies);
+        let (columns, live) =
+            (graph.import(&self.graph, &reads, &mut copies), self.graph.reachable(&self.roots(), |_| false));
         let mut fitting = Fitting {
-            plan: &self.graph,
-            live: self.graph.reachable(&self.roots(), |_| false),
+            pipeline: self,
+            live: &live,
             dataset: Dataset::new(graph, &columns, batches, runtime, watch),
             copies,
+            absent: HashSet::new(),
+            part_names: NodeMap::default(),
             target: None,
             weight: None,
             steps: Vec::new(),
             converged: true,
             warnings: self.warnings.clone(),
         };
+        if self.validation.is_none() {
+            self.steps().try_for_each(|step| step.call.options.refuse_searches(step.call.algorithm.name()))?;
+        }
+        let outcome = self.validation.as_ref().map(|validation| validation.run(&mut fitting)).transpose()?;
+        let chosen = &mut outcome.iter().flat_map(|outcome| &outcome.best);
         for stage in &self.stages {
             match stage {
-                Stage::Fit(step) if !step.outputs.iter().any(|&output| fitting.is_live(output)) => {}
-                Stage::Fit(step) => drop(fitting.fit(step)?),
+                Stage::Fit(step) => fitting.fit_inner(step, &step.call.options.choosing(chosen))?,
                 Stage::Limit(rows) => fitting.dataset.slice(rows.clone())?,
-                Stage::Filter(condition) => {
-                    let condition = fitting.copy(*condition);
-                    fitting.dataset.filter(condition)?;
-                }
+                Stage::Filter(condition) => drop(fitting.filter(*condition)?),
             }
         }
         let offered = fitting.dataset.rows();
-        let rows = fitting.read_roles(self)?;
-        let target = fitting.target.as_ref().map(|target| match target {
-            Target::Number(number) => number.node,
-            Target::Classes(classes) => classes.node,
-        });
-        fitting.dataset.begin_last_fit(target.into_iter().chain(fitting.weight).collect());
-        let mut outputs = fitting.fit(&self.last)?;
-
-        let head = match (fitting.target.take(), self.last.call.algorithm.task) {
-            (Some(Target::Number(target)), _) => {
-                outputs.push(target.node);
-                let target = target.name.to_string();
-                Head::Regressor { target }
-            }
-            (Some(Target::Classes(classes)), _) => {
-                outputs.push(classes.node);
-                Head::Classifier { labels: Constant(classes.labels), texts: classes.texts, positive: classes.positive }
-            }
-            (None, Task::Clusterer) => Head::Clusterer,
-            (None, Task::Detector) => Head::Detector,
-            (None, _) => {
-                outputs = self.made.iter().map(|made| fitting.copy(made.1)).collect();
-                Head::Transformer {
-                    names: self.made.iter().map(|made| made.0.clone()).collect(),
-                    dropped: self.dropped.clone(),
-                }
-            }
-        };
+        let rows = fitting.read_roles(&self.last.call.options.get(&POS_LABEL))?;
+        let (head, outputs) = fitting.fit_last(&self.last.call.options.choosing(chosen))?;
+        let is_cross_fitted = self.is_call && self.last.target.is_some();
+        let present = self.last.sources.iter().filter(|source| !fitting.absent.contains(&source.node));
         Ok(Trained {
+            rows,
+            rows_skipped: offered - rows,
+            features: present.map(|source| source.name.clone()).collect(),
+            score: outcome.as_ref().map(|outcome| outcome.score),
+            cross_fitted: is_cross_fitted.then(|| fitting.dataset.batches(&outputs)).transpose()?,
             model: Model {
                 algorithm: self.algorithm().into(),
                 inputs: self.inputs.clone(),
@@ -106,49 +101,76 @@ impl Pipeline {
                 steps: fitting.steps,
                 statement: String::new(),
                 rows: Some(rows),
+                trials: outcome.map_or(Vec::new(), |outcome| outcome.table),
             },
-            rows,
-            rows_skipped: offered - rows,
-            features: self.last.sources.iter().map(|source| source.name.clone()).collect(),
             converged: fitting.converged,
             warnings: fitting.warnings,
         })
     }
 }
 
-impl Fitting<'_> {
-    fn is_live(&self, node: NodeId) -> bool {
-        self.live.binary_search(&node).is_ok()
-    }
-
-    fn copy(&mut self, node: NodeId) -> NodeId {
-        match self.copies.get(&node) {
-            Some(&copy) => copy,
-            None => self.dataset.graph.import(self.plan, &[node], &mut self.copies)[0],
+impl<'a> Fitting<'a> {
+    /// The same state, to go another way with. It has no record of the steps so far.
+    pub fn fork(&self) -> Fitting<'a> {
+        Fitting {
+            dataset: self.dataset.fork(),
+            copies: self.copies.clone(),
+            absent: self.absent.clone(),
+            part_names: self.part_names.clone(),
+            target: self.target.clone(),
+            steps: Vec::new(),
+            warnings: Vec::new(),
+            ..*self
         }
     }
 
-    fn source(&mut self, planned: &Source) -> Source {
+    pub fn is_live(&self, node: NodeId) -> bool {
+        self.live.binary_search(&node).is_ok()
+    }
+
+    pub fn copy(&mut self, node: NodeId) -> NodeId {
+        match self.copies.get(&node) {
+            Some(&copy) => copy,
+            None => self.dataset.graph.import(&self.pipeline.graph, &[node], &mut self.copies)[0],
+        }
+    }
+
+    pub fn source(&mut self, planned: &Source) -> Source {
         Source { node: self.copy(planned.node), ..planned.clone() }
     }
 
-    fn require_rows(&self, step: &Step) -> Result<()> {
+    pub fn require_rows(&self, step: &Step) -> Result<()> {
         match self.dataset.rows() {
             0 => refuse!("{} has no rows to learn from: its input is empty", step.call.algorithm.name()),
             _ => Ok(()),
         }
     }
 
+    /// Returns the condition's node in the dataset.
+    pub fn filter(&mut self, planned: NodeId) -> Result<NodeId> {
+        let condition = self.copy(planned);
+        self.dataset.filter(condition)?;
+        Ok(condition)
+    }
+
+    pub fn is_needed(&self, step: &Step) -> bool {
+        step.outputs.iter().any(|&output| self.is_live(output))
+    }
+
+    pub fn fit_inner(&mut self, step: &Step, options: &Options) -> Result<()> {
+        if self.is_needed(step) { self.fit(step, options).map(drop) } else { Ok(()) }
+    }
+
     /// Reads the target and the weight. Returns how many rows have a target.
-    fn read_roles(&mut self, pipeline: &Pipeline) -> Result<usize> {
+    pub fn read_roles(&mut self, pos_label: &Value) -> Result<usize> {
+        let pipeline = self.pipeline;
         self.require_rows(&pipeline.last)?;
-        let call = &pipeline.last.call;
         let target = pipeline.target.as_ref().map(|target| self.source(target));
         let mut labels = None;
         if let Some(target) = &target {
-            match call.algorithm.task {
-                Task::Classifier => labels = Some(read_labels(&mut self.dataset, target)?),
-                _ => self.target = Some(Target::Number(read_numbers(&mut self.dataset, target)?)),
+            match pipeline.last.call.algorithm.task.is_classifier() {
+                true => labels = Some(read_labels(&mut self.dataset, target)?),
+                false => self.target = Some(Target::Number(read_numbers(&mut self.dataset, target)?)),
             }
             if self.dataset.rows() == 0 {
                 refuse!("the target \"{}\" is NULL in every row", target.name);
@@ -163,66 +185,44 @@ impl Fitting<'_> {
             if self.dataset.rows() < rows {
                 labels = read_labels(&mut self.dataset, target)?;
             }
-            let classes = Classes::new(&mut self.dataset, &target.name, &labels, &call.options.get(&POS_LABEL))?;
-            self.target = Some(Target::Classes(classes));
+            self.target = Some(Target::Classes(Classes::new(&mut self.dataset, &target.name, &labels, pos_label)?));
         }
         Ok(rows)
     }
 
-    /// Fits a step and fills in its placeholders. Returns the algorithm's own outputs.
-    fn fit(&mut self, step: &Step) -> Result<Vec<NodeId>> {
-        self.require_rows(step)?;
-        self.dataset.watch.report(Some(Activity::Fitting { algorithm: step.call.algorithm.name(), iteration: None }));
-        let columnwise = matches!(step.call.algorithm.task, Task::Columnwise);
-        let shared = shared_real(self.plan, &step.sources);
-        // For a column-wise step: each column, its placeholder, and its part of the features.
-        let (mut features, mut parts, mut categories) = (Vec::new(), Vec::new(), Vec::new());
-        for (position, planned) in step.sources.iter().enumerate() {
-            let placeholder = columnwise.then(|| step.outputs[position]);
-            if placeholder.is_some_and(|placeholder| !self.is_live(placeholder)) {
-                continue;
-            }
-            let real = placeholder.map_or(&shared, |output| value_type(self.plan.data_type(output)));
-            let (source, first) = (self.source(planned), features.len());
-            if source.categorical && step.call.algorithm.categories == Categories::Numbered {
-                let (feature, count) = numbered_categories(&mut self.dataset, &source, real, &mut self.warnings)?;
-                features.push(feature);
-                categories.push(Some(count));
-            } else {
-                features.extend(encode(&mut self.dataset, &source, real, &mut self.warnings)?);
-                categories.resize(features.len(), None);
-            }
-            parts.extend(placeholder.map(|placeholder| (source.node, placeholder, first..features.len())));
-        }
-        let fitted = (step.call.algorithm.fit)(&mut Training {
-            dataset: &mut self.dataset,
-            options: &step.call.options,
-            features: &features,
-            categories: &categories,
-            target: self.target.as_ref(),
-            weight: self.weight,
-            warnings: &mut self.warnings,
-        })?;
-
-        if !columnwise {
-            self.copies.extend(step.outputs.iter().copied().zip(fitted.outputs.iter().copied()));
-        }
-        for (column, placeholder, part) in parts {
-            let (data_type, values) = (self.plan.data_type(placeholder), &fitted.outputs[part]);
-            let node = match list_item(data_type) {
-                Some(_) => self.dataset.graph.add(Op::List, &[&[column], values].concat(), data_type.clone()),
-                None => values[0],
-            };
-            self.copies.insert(placeholder, node);
-        }
-        self.dataset.watch.report(None);
-        self.converged &= fitted.converged;
-        self.steps.push(FittedStep {
-            algorithm: step.call.algorithm.name().into(),
-            options: step.call.options.in_force(),
-            features: features.into_iter().map(|feature| feature.name).collect(),
-            parameters: fitted.parameters,
+    /// Returns how to read the model's outputs, and those.
+    pub fn fit_last(&mut self, options: &Options) -> Result<(Head, Vec<NodeId>)> {
+        let (pipeline, task) = (self.pipeline, self.pipeline.last.call.algorithm.task);
+        let target = self.target.as_ref().map(|target| match target {
+            Target::Number(number) => number.node,
+            Target::Classes(classes) => classes.node,
         });
-        Ok(fitted.outputs)
+        self.dataset.begin_last_fit(target.into_iter().chain(self.weight).collect());
+        let mut outputs = self.fit(&pipeline.last, options)?;
+        outputs.extend(target);
+        let head = match (self.target.take(), task) {
+            (Some(Target::Number(target)), _) => Head::Regressor { target: target.name.to_string() },
+            (Some(Target::Classes(Classes { labels, texts, positive, .. })), _) => Head::Classifier {
+                labels: Constant(labels),
+                texts,
+                positive,
+                has_scores: matches!(task, Task::MarginClassifier),
+            },
+            (None, Task::Clusterer) => Head::Clusterer,
+            (None, Task::Mixture) => Head::Mixture,
+            (None, Task::Detector) => Head::Detector,
+            (None, _) => {
+                // A table function has promised its columns.
+                let made = Vec::from_iter(
+                    pipeline.made.iter().filter(|made| pipeline.is_call || !self.absent.contains(&made.1)),
+                );
+                outputs = made.iter().map(|made| self.copy(made.1)).collect();
+                Head::Transformer {
+                    names: made.iter().map(|made| made.0.clone()).collect(),
+                    dropped: pipeline.dropped.clone(),
+                }
+            }
+        };
+        Ok((head, outputs))
     }
 }

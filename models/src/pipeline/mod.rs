@@ -3,14 +3,21 @@
 //! It is planned from names and types alone, as one graph in which each fitted column is a
 //! placeholder. Fitting then fills the placeholders in, a step at a time, on one dataset.
 
+mod choice;
 mod fit;
 mod plan;
+mod search;
+mod step;
+mod validation;
 
 use std::ops::Range;
 
 use arrow::datatypes::DataType;
+pub use choice::{Roles, Selection};
 pub use fit::Trained;
-pub use plan::{Column, PipelineBuilder, Roles, Selection};
+pub use plan::{Column, PipelineBuilder};
+pub use validation::VALIDATE_OPTIONS;
+use validation::Validation;
 use warpframe_kernels::program::{Graph, NodeId, NodeMap};
 
 use crate::features::Source;
@@ -20,8 +27,13 @@ use crate::registry::Call;
 struct Step {
     call: Call,
     sources: Vec<Source>,
-    /// Placeholders for the columns that the step gives to later ones.
+    /// Of a supervised transformer.
+    target: Option<Source>,
+    /// Placeholders for the columns that the step gives to later ones. A column-wise step has one for each
+    /// source, and may then have an indicator for each.
     outputs: Vec<NodeId>,
+    /// Of a projection's outputs.
+    names: Vec<String>,
 }
 
 #[derive(Debug)]
@@ -42,6 +54,9 @@ pub struct Pipeline {
     last: Step,
     target: Option<Source>,
     weight: Option<Source>,
+    validation: Option<Validation>,
+    /// Whether it is a table function, and not TRAIN.
+    is_call: bool,
     /// For a transformer: the columns that it makes, and the inputs that it drops.
     made: Vec<(String, NodeId)>,
     dropped: Vec<String>,
@@ -68,19 +83,27 @@ impl Pipeline {
         (made, &self.dropped)
     }
 
-    /// Forgets the warnings of planning, which are about TRAIN's clauses.
-    pub fn without_warnings(mut self) -> Pipeline {
-        self.warnings.clear();
-        self
+    /// For a table function. The warnings of planning are about TRAIN's clauses.
+    pub fn for_call(self) -> Pipeline {
+        Pipeline { is_call: true, warnings: Vec::new(), ..self }
+    }
+
+    pub fn is_validated(&self) -> bool {
+        self.validation.is_some()
+    }
+
+    fn steps(&self) -> impl Iterator<Item = &Step> {
+        let inner = self.stages.iter().filter_map(|stage| if let Stage::Fit(step) = stage { Some(step) } else { None });
+        inner.chain([&self.last])
     }
 
     /// Roughly how many times fitting goes through the rows.
     pub fn effort(&self) -> f64 {
-        let steps = self.stages.iter().filter_map(|stage| match stage {
-            Stage::Fit(step) => Some(step),
-            _ => None,
-        });
-        steps.chain([&self.last]).map(|step| step.call.algorithm.effort).sum()
+        let of_trials = |validation: &Validation| {
+            validation.fold_count() * validation.trials(self).map_or(1, |trials| trials.len())
+        };
+        (1 + self.validation.as_ref().map_or(0, of_trials)) as f64
+            * self.steps().map(|step| step.call.algorithm.effort).sum::<f64>()
     }
 
     /// Why the GPU cannot fit this pipeline, if it cannot.
@@ -109,7 +132,9 @@ impl Pipeline {
             Stage::Filter(condition) => Some(*condition),
             _ => None,
         });
-        let sources = (self.last.sources.iter()).chain(&self.target).chain(&self.weight);
+        let of_folds = self.validation.iter().flat_map(|validation| validation.groups.iter().chain(&validation.time));
+        let roles = self.steps().flat_map(|step| &step.target).chain(&self.target).chain(&self.weight).chain(of_folds);
+        let sources = self.last.sources.iter().chain(roles);
         let made = self.made.iter().map(|made| made.1);
         sources.map(|source| source.node).chain(filters).chain(made).collect()
     }

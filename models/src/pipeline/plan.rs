@@ -1,19 +1,24 @@
-//! Plans a pipeline, and decides which columns are features of which step.
+//! Plans a pipeline.
 
 use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field};
+use arrow::datatypes::DataType;
 use warpframe_kernels::program::{Graph, NodeId, Op};
 
-use super::{Pipeline, Stage, Step};
-use crate::columns::{Kind, is_key, list_item, real_for};
+use super::validation::{GROUPS, TIME, Validation};
+use super::{Pipeline, Roles, Selection, Stage, Step};
+use crate::algorithms::preprocessing::{ADD_INDICATOR, TARGET, TARGET_TYPE};
+use crate::columns::{Kind, list_item};
 use crate::features::{Source, shared_real};
+use crate::metrics::Scoring;
 use crate::names::Name;
-use crate::options::{COLUMNS, EXCLUDE};
-use crate::registry::{Call, Task};
+use crate::registry::{Call, Columnwise, OutputNames, Task};
 use crate::{Result, refuse};
+
+const FITTED: &str = "(fitted)";
+const SINGLE_VALUES: &[Kind] = &[Kind::Number, Kind::Boolean, Kind::Time, Kind::Text];
 
 #[derive(Clone, Debug)]
 pub struct Column {
@@ -23,33 +28,6 @@ pub struct Column {
     pub node: NodeId,
     /// Left out by FEATURES or EXCLUDE.
     pub excluded: bool,
-}
-
-#[derive(Clone, Debug, Default)]
-pub enum Selection {
-    #[default]
-    All,
-    Features(Vec<Name>),
-    Exclude(Vec<Name>),
-}
-
-impl Selection {
-    pub fn names(&self) -> &[Name] {
-        match self {
-            Selection::All => &[],
-            Selection::Features(names) | Selection::Exclude(names) => names,
-        }
-    }
-}
-
-/// What a TRAIN statement says about its columns.
-#[derive(Clone, Debug, Default)]
-pub struct Roles {
-    pub target: Option<Name>,
-    pub weight: Option<Name>,
-    pub selection: Selection,
-    /// More columns that the step must leave alone.
-    pub reserved: Vec<Name>,
 }
 
 pub struct PipelineBuilder {
@@ -109,81 +87,9 @@ impl PipelineBuilder {
         self.stages.push(stage);
     }
 
-    fn names(&self) -> impl Iterator<Item = &str> + Clone {
-        self.columns.iter().map(|column| column.name.as_str())
-    }
-
-    fn find(&self, names: &[Name]) -> Result<Vec<usize>> {
-        names.iter().map(|name| name.find("column", self.names())).collect()
-    }
-
-    fn matches<'a>(&self, names: impl IntoIterator<Item = &'a Name>) -> HashSet<usize> {
-        names.into_iter().flat_map(|name| name.matches(self.names())).collect()
-    }
-
-    /// Applies FEATURES or EXCLUDE to the present columns.
-    pub fn select(&mut self, selection: &Selection) -> Result<()> {
-        let named: HashSet<usize> = self.find(selection.names())?.into_iter().collect();
-        let only_named = matches!(selection, Selection::Features(_));
-        for (position, column) in self.columns.iter_mut().enumerate() {
-            column.excluded = named.contains(&position) != only_named;
-        }
-        Ok(())
-    }
-
-    fn kind(&self, position: usize) -> Kind {
-        Kind::of(self.graph.data_type(self.columns[position].node))
-    }
-
-    /// The positions of the columns that `call` learns from, and of the keys that it leaves out.
-    fn choose(&self, call: &Call, roles: &Roles) -> Result<(Vec<usize>, Vec<usize>)> {
-        let task = call.algorithm.task;
-        let excluded = self.find(&call.options.columns(&EXCLUDE).unwrap_or_default())?;
-        if let Some(names) = call.options.columns(&COLUMNS) {
-            let (mut named, mut seen) = (self.find(&names)?, HashSet::new());
-            named.retain(|position| !excluded.contains(position) && seen.insert(*position));
-            return Ok((named, Vec::new()));
-        }
-        let taken = self.matches(roles.target.iter().chain(&roles.weight).chain(&roles.reserved));
-        let mut wanted = self.matches(&call.named_columns());
-        if let Selection::Features(names) = &roles.selection {
-            wanted.extend(self.matches(names));
-        }
-        let eligible = (0..self.columns.len()).filter(|&position| {
-            let numeric = matches!(self.kind(position), Kind::Number | Kind::Vector);
-            !(self.columns[position].excluded || taken.contains(&position) || excluded.contains(&position))
-                && (numeric || !task.is_transformer())
-        });
-        Ok(eligible.partition(|position| wanted.contains(position) || !is_key(&self.columns[*position].name)))
-    }
-
-    fn sources(&self, call: &Call, positions: &[usize]) -> Result<Vec<Source>> {
-        let (algorithm, categorical) = (call.algorithm, self.find(&call.named_columns())?);
-        if positions.is_empty() {
-            refuse!(
-                "{} has no {} to learn from; keys (id, *_id, *Id), the target and the weight are left out",
-                algorithm.name(),
-                if algorithm.task.is_transformer() { "numeric column" } else { "column" }
-            );
-        }
-        let source = |&position: &usize| {
-            let (Column { name, node, .. }, kind) = (&self.columns[position], self.kind(position));
-            let categorical = kind == Kind::Text || categorical.contains(&position);
-            if kind == Kind::Other || (categorical && (kind == Kind::Vector || algorithm.task.is_transformer())) {
-                refuse!(
-                    "{} cannot use column \"{name}\" of type {}; cast it or leave it out",
-                    algorithm.name(),
-                    self.graph.data_type(*node)
-                );
-            }
-            Ok(Source { name: name.clone(), node: *node, categorical })
-        };
-        positions.iter().map(source).collect()
-    }
-
     /// Stands for a fitted column, and depends on what that will depend on.
     fn placeholder(&mut self, inputs: &[NodeId], data_type: DataType) -> NodeId {
-        self.graph.add(Op::Call("(fitted)".into()), inputs, data_type)
+        self.graph.add(Op::Call(FITTED.into()), inputs, data_type)
     }
 
     fn add_columns(&mut self, algorithm: &str, names: Vec<String>, nodes: &[NodeId]) -> Result<()> {
@@ -200,37 +106,96 @@ impl PipelineBuilder {
         Ok(())
     }
 
-    /// Plans a step on the columns at `positions`, and gives the columns their new shape.
-    fn step(&mut self, call: Call, positions: &[usize]) -> Result<Step> {
-        let sources = self.sources(&call, positions)?;
-        let nodes: Vec<NodeId> = sources.iter().map(|source| source.node).collect();
-        let mut outputs = Vec::new();
-        match call.algorithm.task {
-            Task::Columnwise => {
-                for (&position, &node) in positions.iter().zip(&nodes) {
-                    outputs.push(self.placeholder(&[node], in_floats(self.graph.data_type(node))));
-                    self.columns[position].node = outputs[outputs.len() - 1];
-                }
-            }
-            Task::Projection(output_names) => {
-                let widths = nodes.iter().map(|&node| known_width(self.graph.data_type(node)));
-                let names = output_names(&call.options, widths.sum())?;
-                let real = shared_real(&self.graph, &sources);
-                let together = self.placeholder(&nodes, real.clone());
-                outputs.extend(names.iter().map(|_| self.placeholder(&[together], real.clone())));
-                let (replaced, mut position): (HashSet<usize>, _) = (positions.iter().copied().collect(), 0..);
-                self.columns.retain(|_| !position.next().is_some_and(|p| replaced.contains(&p)));
-                self.add_columns(call.algorithm.name(), names, &outputs)?;
-            }
-            Task::Clusterer | Task::Detector | Task::Regressor | Task::Classifier => {}
+    fn replace_each(&mut self, step: &mut Step, how: Columnwise, positions: &[usize]) -> Result<()> {
+        let (name, choices) = (step.call.algorithm.name(), step.call.options.extremes()?);
+        let nodes = Vec::from_iter(step.sources.iter().map(|source| source.node));
+        let together = how.is_joint.then(|| self.placeholder(&nodes, DataType::Null));
+        for (&position, &node) in positions.iter().zip(&nodes) {
+            let mut types = choices
+                .iter()
+                .map(|options| (how.gives)(options, self.graph.data_type(node)))
+                .collect::<Result<Vec<_>>>()?;
+            types.dedup();
+            let [data_type] = &types[..] else {
+                refuse!("{name} cannot search among options that give its columns different types")
+            };
+            self.columns[position].node = self.placeholder(&[together.unwrap_or(node)], data_type.clone());
+            step.outputs.push(self.columns[position].node);
         }
-        Ok(Step { call, sources, outputs })
+        if choices.iter().any(|options| options.flag(&ADD_INDICATOR)) {
+            let indicators = Vec::from_iter(nodes.iter().map(|&node| self.placeholder(&[node], DataType::Boolean)));
+            self.add_columns(
+                name,
+                step.sources.iter().map(|source| format!("{}_missing", source.name)).collect(),
+                &indicators,
+            )?;
+            step.outputs.extend(indicators);
+        }
+        Ok(())
+    }
+
+    fn replace_all(&mut self, step: &mut Step, names_of: OutputNames, positions: &[usize]) -> Result<()> {
+        let features = step.sources.iter().map(|source| feature_names(&source.name, self.graph.data_type(source.node)));
+        let (features, mut seen) = (features.collect::<Option<Vec<_>>>().map(|names| names.concat()), HashSet::new());
+        for options in step.call.options.extremes()? {
+            step.names
+                .extend(names_of(&options, features.as_deref())?.into_iter().filter(|name| seen.insert(name.clone())));
+        }
+        let real = shared_real(&self.graph, &step.sources);
+        let together = self.placeholder(&Vec::from_iter(step.sources.iter().map(|source| source.node)), real.clone());
+        step.outputs.extend(step.names.iter().map(|_| self.placeholder(&[together], real.clone())));
+        let (replaced, mut position): (HashSet<usize>, _) = (positions.iter().copied().collect(), 0..);
+        self.columns.retain(|_| !position.next().is_some_and(|p| replaced.contains(&p)));
+        self.add_columns(step.call.algorithm.name(), step.names.clone(), &step.outputs)
+    }
+
+    /// A supervised transformer's target, which is categorical if it has classes.
+    fn own_target(&self, call: &Call, roles: &Roles) -> Result<Option<(Name, Source)>> {
+        if !matches!(call.algorithm.task, Task::Columnwise(how) if how.is_supervised) {
+            return Ok(None);
+        }
+        let given = call.options.text(&TARGET).map(Name::bare).or(roles.target.clone()).map(|name| (name, false));
+        let Some((name, has_classes)) = given.or(roles.outer_target.clone()) else {
+            refuse!("{} needs target => 'column', or a TRAIN with a TARGET around it", call.algorithm.name());
+        };
+        let Some(mut target) = self.role("target", Some(&name), SINGLE_VALUES)? else { return Ok(None) };
+        let kind = Kind::of(self.graph.data_type(target.node));
+        target.categorical = match call.options.text(&TARGET_TYPE).as_deref() {
+            None => refuse!(
+                "{}'s option target_type says what the data means, and cannot be searched",
+                call.algorithm.name()
+            ),
+            Some("continuous") if kind == Kind::Text => {
+                refuse!("the target {name} is a string, and so not 'continuous'")
+            }
+            Some("continuous") => false,
+            Some("auto") => has_classes || matches!(kind, Kind::Text | Kind::Boolean),
+            Some(_) => true,
+        };
+        Ok(Some((name, target)))
+    }
+
+    /// Plans a step, and gives the columns their new shape. Also returns the names of the keys that it leaves out.
+    fn step(&mut self, call: Call, roles: &Roles) -> Result<(Step, Vec<String>)> {
+        let (name, target) = self.own_target(&call, roles)?.unzip();
+        let (positions, keys) = self.choose(&call, roles, name.as_ref())?;
+        let keys = keys.into_iter().map(|position| self.columns[position].name.clone()).collect();
+        let mut step =
+            Step { sources: self.sources(&call, &positions)?, call, target, outputs: Vec::new(), names: Vec::new() };
+        if let Some(target) = &step.target {
+            self.refuse_leaks(&step.sources, target)?;
+        }
+        match step.call.algorithm.task {
+            Task::Columnwise(how) => self.replace_each(&mut step, how, &positions)?,
+            Task::Projection(names_of) => self.replace_all(&mut step, names_of, &positions)?,
+            _ => {}
+        }
+        Ok((step, keys))
     }
 
     /// Adds a transformer or a clusterer whose results later steps can use.
     pub fn call(&mut self, call: Call, roles: &Roles) -> Result<()> {
-        let (positions, _) = self.choose(&call, roles)?;
-        let mut step = self.step(call, &positions)?;
+        let (mut step, _) = self.step(call, roles)?;
         if !step.call.algorithm.task.is_transformer() {
             let nodes: Vec<NodeId> = step.sources.iter().map(|source| source.node).collect();
             step.outputs.push(self.placeholder(&nodes, DataType::Int32));
@@ -240,14 +205,28 @@ impl PipelineBuilder {
         Ok(())
     }
 
-    fn role(&self, role: &str, name: &Option<Name>, kinds: &[Kind]) -> Result<Option<Source>> {
-        let Some(name) = name else { return Ok(None) };
-        let position = name.find(&format!("{role} column"), self.names())?;
-        let Column { name, node, .. } = &self.columns[position];
-        if !kinds.contains(&self.kind(position)) {
-            refuse!("column \"{name}\" of type {} cannot be the {role} here", self.graph.data_type(*node));
-        }
-        Ok(Some(Source { name: name.clone(), node: *node, categorical: false }))
+    fn needs_a_fit(&self, source: &Source) -> bool {
+        let is_placeholder = |node: &NodeId| matches!(&self.graph[*node].op, Op::Call(name) if &**name == FITTED);
+        self.graph.reachable(&[source.node], |_| false).iter().any(is_placeholder)
+    }
+
+    fn validation(&self, call: &Call, roles: &Roles, target: Option<&Source>) -> Result<Option<Validation>> {
+        let Some(options) = roles.validation.clone() else { return Ok(None) };
+        Validation::check(&options)?;
+        let column =
+            |option, role: &str, kinds| match self.role(role, options.text(option).map(Name::bare).as_ref(), kinds)? {
+                Some(source) if self.needs_a_fit(&source) => {
+                    refuse!("the {role} \"{}\" cannot come from a step that is fitted in each fold", source.name)
+                }
+                found => Ok(found),
+            };
+        Ok(Some(Validation {
+            groups: column(&GROUPS, "groups", SINGLE_VALUES)?,
+            time: column(&TIME, "time", &[Kind::Number, Kind::Time])?,
+            strata: target.filter(|target| call.algorithm.task.is_classifier() && !self.needs_a_fit(target)).cloned(),
+            scoring: Scoring::new(&options, call.algorithm.name(), call.algorithm.task)?,
+            options,
+        }))
     }
 
     fn refuse_leaks(&self, features: &[Source], target: &Source) -> Result<()> {
@@ -270,27 +249,30 @@ impl PipelineBuilder {
     /// Adds the algorithm that is being trained.
     pub fn finish(mut self, call: Call, roles: &Roles) -> Result<Pipeline> {
         let (name, task) = (call.algorithm.name(), call.algorithm.task);
-        let target_kinds: &[Kind] = match (task, &roles.target) {
-            (Task::Regressor, Some(_)) => &[Kind::Number, Kind::Boolean, Kind::Time],
-            (Task::Classifier, Some(_)) => &[Kind::Number, Kind::Boolean, Kind::Text],
-            (Task::Regressor | Task::Classifier, None) => refuse!("{name} needs a TARGET column"),
+        let target = match (task, &roles.target) {
+            (Task::Regressor, Some(target)) => {
+                self.role("target", Some(target), &[Kind::Number, Kind::Boolean, Kind::Time])?
+            }
+            (_, Some(target)) if task.is_classifier() => {
+                self.role("target", Some(target), &[Kind::Number, Kind::Boolean, Kind::Text])?
+            }
+            (_, None) if task.is_supervised() => refuse!("{name} needs a TARGET column"),
+            (Task::Columnwise(Columnwise { is_supervised: true, .. }), _) | (_, None) => None,
             (_, Some(target)) => refuse!("{name} takes no TARGET; to leave {target} out, use EXCLUDE"),
-            (_, None) => &[],
         };
-        let target = self.role("target", &roles.target, target_kinds)?;
-        let weight = self.role("weight", &roles.weight, &[Kind::Number, Kind::Boolean])?;
+        let weight = self.role("weight", roles.weight.as_ref(), &[Kind::Number, Kind::Boolean])?;
+        let validation = self.validation(&call, roles, target.as_ref())?;
         if let (Selection::Features(names), Some(target)) = (&roles.selection, &target)
             && self.matches(names).iter().any(|&position| self.columns[position].node == target.node)
         {
             refuse!("the target \"{}\" cannot also be a feature", target.name);
         }
 
-        let (positions, keys) = self.choose(&call, roles)?;
+        let (last, keys) = self.step(call, roles)?;
         if !keys.is_empty() {
-            let keys: Vec<&str> = keys.iter().map(|&position| &*self.columns[position].name).collect();
             self.warnings.push(format!("left out as keys: {}; name one in FEATURES to use it", keys.join(", ")));
         }
-        let last = self.step(call, &positions)?;
+
         if let Some(target) = &target {
             self.refuse_leaks(&last.sources, target)?;
         }
@@ -298,7 +280,12 @@ impl PipelineBuilder {
         let (mut made, mut dropped) = (Vec::new(), Vec::new());
         if task.is_transformer() {
             let is_input = |column: &Column| matches!(self.graph[column.node].op, Op::Input(at) if self.inputs[at].name == column.name);
-            let new = self.columns.iter().filter(|column| !is_input(column));
+            let new = self
+                .columns
+                .iter()
+                .enumerate()
+                .filter(|&(at, column)| !is_input(column) && !self.is_split(at))
+                .map(|new| new.1);
             made.extend(new.map(|column| (column.name.clone(), column.node)));
             let left: HashSet<&str> = self.names().collect();
             let names = self.inputs.iter().map(|input| input.name.clone());
@@ -312,6 +299,8 @@ impl PipelineBuilder {
             last,
             target,
             weight,
+            validation,
+            is_call: false,
             made,
             dropped,
             warnings: self.warnings,
@@ -320,25 +309,15 @@ impl PipelineBuilder {
         let used = pipeline.graph.reachable(&pipeline.roots(), |node| source.contains(&node));
         let is_used = |read: &(usize, NodeId)| used.binary_search(&read.1).is_ok();
         pipeline.reads = self.source.into_iter().enumerate().filter(is_used).collect();
+        pipeline.validation.iter().try_for_each(|validation| validation.trials(&pipeline).map(drop))?;
         Ok(pipeline)
     }
 }
 
-/// The type that a column-wise transformer gives a column.
-fn in_floats(data_type: &DataType) -> DataType {
-    let real = real_for([data_type].into_iter());
-    let item = |item: &Field| Arc::new(Field::new(item.name(), real.clone(), true));
+/// The features that a column will give, if its type tells.
+fn feature_names(column: &str, data_type: &DataType) -> Option<Vec<String>> {
     match data_type {
-        DataType::List(old) => DataType::List(item(old)),
-        DataType::LargeList(old) => DataType::LargeList(item(old)),
-        DataType::FixedSizeList(old, width) => DataType::FixedSizeList(item(old), *width),
-        _ => real,
-    }
-}
-
-fn known_width(data_type: &DataType) -> Option<usize> {
-    match data_type {
-        DataType::FixedSizeList(_, width) => Some(*width as usize),
-        _ => list_item(data_type).is_none().then_some(1),
+        DataType::FixedSizeList(_, width) => Some((1..=*width).map(|place| format!("{column}[{place}]")).collect()),
+        _ => list_item(data_type).is_none().then(|| vec![column.to_owned()]),
     }
 }

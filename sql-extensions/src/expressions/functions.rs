@@ -1,6 +1,6 @@
 //! Answers a row program's calls by name with DataFusion's own functions and operators.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use datafusion::arrow::compute::cast;
@@ -10,7 +10,9 @@ use datafusion::execution::{FunctionRegistry, TaskContext};
 use datafusion::logical_expr::Operator::{self, *};
 use datafusion::physical_expr::expressions::{BinaryExpr, Column, Literal};
 use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
-use warpframe_kernels::program::{Functions, Operand};
+use datafusion::prelude::SessionContext;
+use warpframe_kernels::Device;
+use warpframe_kernels::program::{Functions, Operand, Runtime};
 
 /// A call names one of these by its SQL spelling.
 pub(super) const OPERATORS: &[Operator] = &[
@@ -44,6 +46,15 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 pub(crate) struct SessionFunctions(pub Arc<TaskContext>);
+
+/// For programs that call only DataFusion's own functions.
+pub(crate) fn on_cpu() -> &'static Runtime {
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime {
+        device: Device::Cpu,
+        functions: Arc::new(SessionFunctions(SessionContext::new().task_ctx())),
+    });
+    &RUNTIME
+}
 
 impl SessionFunctions {
     fn evaluate(&self, name: &str, arguments: &[Operand], rows: usize, returns: &DataType) -> Result<ArrayRef> {

@@ -15,7 +15,9 @@ use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 
 use warpframe_kernels::program::{Arithmetic, CastMode, Comparison, Graph, NodeId, Op, Subquery, is_plain};
 
+use super::GraphFunction;
 use super::functions::OPERATORS;
+use crate::aggregates::Predict;
 
 /// Keeps the recursion within a thread's stack.
 const MOST_DEPTH: usize = 500;
@@ -109,9 +111,14 @@ impl<'a> Lowering<'a> {
         } else if let Some(call) = expr.downcast_ref::<ScalarFunctionExpr>() {
             if call.fun().signature().volatility == Volatility::Volatile {
                 return Err(Unlowerable(format!("{}() is volatile", call.name())));
+            } else if call.fun().inner().is::<Predict>() {
+                return Err(Unlowerable("predict() has a model for each row".into()));
             }
             let args: Vec<NodeId> = call.args().iter().map(|arg| self.lower(arg)).collect::<Result<_, _>>()?;
-            Ok(self.graph.add(Op::Call(call.fun().name().into()), &args, call.return_type().clone()))
+            Ok(match call.fun().inner().downcast_ref::<GraphFunction>() {
+                Some(function) => (function.build)(self.graph, &args),
+                None => self.graph.add(Op::Call(call.fun().name().into()), &args, call.return_type().clone()),
+            })
         } else {
             Err(Unlowerable(format!("{expr} is not a row-wise expression")))
         }

@@ -62,6 +62,7 @@ impl JoinFilter {
     pub fn apply(&self, run: &Run, other_side: &Batch) -> Result<()> {
         let site = Site { gpu: run.gpu()?, functions: &*run.runtime.functions };
         let measure = |function| Measure {
+            judge: None,
             function,
             arguments: vec![0],
             distinct: false,

@@ -10,8 +10,9 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use warpframe_kernels::column::Batch;
+use warpframe_kernels::program::{NodeMap, Program};
 use warpframe_models::pipeline::{Pipeline, Trained};
-use warpframe_models::{Application, Evaluation};
+use warpframe_models::{Application, Applied, Evaluation, OutputColumn};
 
 use super::{Batches, Collected, Flow, Input, Operator, Run};
 use crate::external;
@@ -23,7 +24,7 @@ fn fit(pipeline: &Pipeline, batches: Vec<Batch>, run: &Run) -> Result<Trained> {
     Ok(trained)
 }
 
-pub(crate) fn train_schema() -> SchemaRef {
+pub(crate) fn train_schema(is_validated: bool) -> SchemaRef {
     let texts = || DataType::new_list(DataType::Utf8, true);
     let columns = [
         ("model", DataType::Utf8),
@@ -37,7 +38,13 @@ pub(crate) fn train_schema() -> SchemaRef {
         ("converged", DataType::Boolean),
         ("warnings", texts()),
     ];
-    Arc::new(Schema::new(columns.map(|(name, data_type)| Field::new(name, data_type, false)).to_vec()))
+    let scores = ["score", "score_std"]
+        .into_iter()
+        .filter(|_| is_validated)
+        .map(|name| Field::new(name, DataType::Float64, true));
+    Arc::new(Schema::new(Vec::from_iter(
+        columns.into_iter().map(|(name, data_type)| Field::new(name, data_type, false)).chain(scores),
+    )))
 }
 
 #[derive(Clone, Debug)]
@@ -108,7 +115,9 @@ impl Operator for Train {
                 Arc::new(BooleanArray::from(vec![trained.converged])),
                 texts(run.scope.warnings.so_far()),
             ];
-            Ok(Batch::of_arrays(1, row))
+            let scores =
+                trained.score.into_iter().flatten().map(|score| Arc::new(Float64Array::from(vec![score])) as ArrayRef);
+            Ok(Batch::of_arrays(1, row.into_iter().chain(scores)))
         });
         trained.boxed()
     }
@@ -119,6 +128,23 @@ impl Operator for Train {
 pub(crate) struct Fit {
     pub pipeline: Arc<Pipeline>,
     pub reads: Vec<usize>,
+}
+
+/// The batches with the columns in `made` appended, and a program that takes those in the place of what `program` computes.
+fn with_own_values(
+    batches: Vec<Batch>,
+    made: Vec<Batch>,
+    program: &Program,
+    columns: &[OutputColumn],
+) -> (Vec<Batch>, Program) {
+    let computed = program.outputs.iter().zip(columns).filter(|(_, column)| !matches!(column, OutputColumn::Kept(_)));
+    let places: NodeMap<usize> = computed.map(|(&node, _)| node).zip(batches[0].columns.len()..).collect();
+    let joined =
+        |(batch, made): (Batch, Batch)| Batch { rows: batch.rows, columns: [batch.columns, made.columns].concat() };
+    (
+        batches.into_iter().filter(|batch| batch.rows > 0).zip(made).map(joined).collect(),
+        program.graph.extract(&program.outputs, |node| places.get(&node).copied()),
+    )
 }
 
 impl Operator for Fit {
@@ -147,8 +173,13 @@ impl Operator for Fit {
             let schema = input.plan()?.schema();
             let Collected { batches, host_memory } = input.collect(&run).await?;
             let learned_from = batches.iter().map(|batch| batch.project(&self.reads)).collect();
-            let model = run.blocking(move |run| Ok(fit(&self.pipeline, learned_from, run)?.model)).await?;
-            let program = model.apply(&Application::Call, schema.fields()).map_err(external)?.program;
+            let Trained { model, cross_fitted, .. } =
+                run.blocking(move |run| fit(&self.pipeline, learned_from, run)).await?;
+            let Applied { program, columns } = model.apply(&Application::Call, schema.fields()).map_err(external)?;
+            let (batches, program) = match cross_fitted {
+                Some(made) => with_own_values(batches, made, &program, &columns),
+                None => (batches, program),
+            };
             Result::<_>::Ok(run.map(stream::iter(batches).map(Ok).boxed(), move |run, batch| {
                 let _claim = &host_memory;
                 program.run(&run.runtime, &batch).map_err(external)
@@ -171,7 +202,7 @@ impl Operator for Evaluate {
     }
 
     fn effort(&self) -> f64 {
-        1.0
+        self.0.effort()
     }
 
     fn gpu_obstacle(&self) -> Option<String> {

@@ -4,6 +4,7 @@
 mod cache;
 mod csv_scan;
 mod exec;
+mod generate;
 mod input;
 mod join_filter;
 mod learning;
@@ -32,6 +33,7 @@ use warpframe_kernels::watch::Watch;
 pub(crate) use cache::{Cache, CacheInto, CachedScan};
 pub(crate) use csv_scan::{CsvColumn, CsvScan};
 pub(crate) use exec::{Exec, needs_row_order};
+pub(crate) use generate::Generate;
 use input::Collected;
 pub(crate) use input::Input;
 pub(crate) use learning::{Evaluate, Fit, Train, TrainInto, train_schema};

@@ -29,6 +29,16 @@ pub(crate) fn row_bytes(schema: &Schema) -> usize {
     widths.map(|width| width.unwrap_or(VARIABLE_WIDTH_BYTES)).sum::<usize>().max(1)
 }
 
+/// How many rows a source gives at a time.
+pub(super) fn step_rows(run: &Run, schema: &Schema, more_row_bytes: usize) -> usize {
+    let step_bytes = match (&run.runtime.device, run.demand) {
+        (Device::Gpu(_), Demand::AllAtOnce) => usize::MAX,
+        (Device::Gpu(gpu), Demand::OneAtATime) => GPU_STEP_BYTES.min(gpu.memory_limit() / 8),
+        (Device::Cpu, _) => CPU_STEP_BYTES,
+    };
+    (step_bytes / (row_bytes(schema) + more_row_bytes)).max(1)
+}
+
 #[derive(Debug)]
 pub(crate) struct ParquetScan {
     pub scan: Scan,
@@ -130,18 +140,13 @@ impl Operator for ParquetScan {
     }
 
     fn start(self: Arc<Self>, _: Input, run: Arc<Run>) -> Batches {
-        let step_bytes = match (&run.runtime.device, run.demand) {
-            (Device::Gpu(_), Demand::AllAtOnce) => usize::MAX,
-            (Device::Gpu(gpu), Demand::OneAtATime) => GPU_STEP_BYTES.min(gpu.memory_limit() / 8),
-            (Device::Cpu, _) => CPU_STEP_BYTES,
-        };
         let steps = self
             .narrowed
             .lock()
             .take()
             .as_ref()
             .unwrap_or(&self.scan)
-            .steps(run.runtime.device.clone(), step_bytes / row_bytes(&self.scan.schema));
+            .steps(run.runtime.device.clone(), step_rows(&run, &self.scan.schema, 0));
         run.step_through(steps.map(|step| step.map_err(external)))
     }
 }

@@ -11,7 +11,7 @@ use super::stretch::{Leaf, Stretch};
 use super::{Placer, Plan};
 use crate::DeviceChoice;
 use crate::devices::Choice;
-use crate::operators::{Exec, Flow, Operator, row_bytes};
+use crate::operators::{Exec, Flow, Generate, Operator, row_bytes};
 
 /// Learning needs this much device memory for each byte of its source, at most.
 const MEMORY_FACTOR: f64 = 3.0;
@@ -60,7 +60,9 @@ impl Placer<'_> {
                 let is_resident = node.downcast_ref::<Exec>().is_some_and(|exec| exec.device.is_gpu());
                 bytes[if is_resident {
                     0
-                } else if is_local_parquet(node) {
+                } else if is_local_parquet(node)
+                    || node.downcast_ref::<Exec>().is_some_and(|exec| exec.operator_as::<Generate>().is_some())
+                {
                     1
                 } else {
                     2

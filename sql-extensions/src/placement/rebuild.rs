@@ -18,7 +18,7 @@ use super::stretch::{Leaf, Step, Stretch, only_shuffles, step_of};
 use super::{Consumer, Placer, Plan};
 use crate::devices::Choice;
 use crate::expressions::Unlowerable;
-use crate::operators::{Download, Exec, Flow, Operator, ParquetScan, Relational, Rows, SecondChoice, Upload};
+use crate::operators::{Download, Exec, Flow, Generate, Operator, ParquetScan, Relational, Rows, SecondChoice, Upload};
 
 enum Link {
     Ours(Step),
@@ -65,6 +65,20 @@ fn on_gpu(plan: Plan, gpu: &Gpu, consumers: &[Link], feeds_gpu: bool) -> Plan {
 fn transferred(plan: Plan, transfer: impl Operator, gpu: &Gpu) -> Plan {
     let schema = plan.schema();
     Arc::new(Exec::new(Arc::new(transfer), Some(plan), schema).on(Device::Gpu(gpu.clone())))
+}
+
+/// A source runs where its consumer will, so that nothing goes to the GPU only to come back.
+fn beside_consumer(mut source: Exec, choice: &Choice, consumer: Option<&Link>) -> Exec {
+    let consumer_on_gpu = match consumer {
+        Some(Link::Ours(step)) => step.operator.gpu_obstacle().is_none(),
+        other => other.is_none(),
+    };
+    match choice {
+        Choice::Gpu(gpu) if consumer_on_gpu => source.device = Device::Gpu(gpu.clone()),
+        Choice::Gpu(_) => source.reason = Some("the next operator runs on the CPU".into()),
+        Choice::Cpu(reason) => source.reason = Some(reason.clone()),
+    }
+    source
 }
 
 /// Adds a step. Row programs fuse with the one below, so that unused columns are never computed.
@@ -119,7 +133,7 @@ impl Placer<'_> {
         let mut links = links_of(&stretch, matches!(choice, Choice::Gpu(_)))?;
         let mut plan = match &stretch.leaf {
             Leaf::Ours(exec) if !exec.inputs.is_empty() => self.relational(exec, links.first_mut())?,
-            Leaf::Ours(exec) => self.own_source(exec),
+            Leaf::Ours(exec) => self.own_source(exec, choice, links.first()),
             Leaf::Foreign => self.place_foreign(stretch.bottom.clone())?,
             Leaf::Parquet(takeover) => Arc::new(self.scan(&takeover.scan, choice, links.first())),
         };
@@ -164,12 +178,12 @@ impl Placer<'_> {
 
     /// Keeps DataFusion's operators and their partitions. Only the scan may become ours.
     fn leave_to_datafusion(&self, stretch: Stretch, reason: &str, consumer: Consumer) -> Result<Plan> {
+        let choice = Choice::Cpu(reason.to_owned());
         let consumer = if stretch.links.is_empty() { consumer } else { Consumer::SamePartitions };
         let mut plan = match &stretch.leaf {
-            Leaf::Ours(exec) => self.own_source(exec),
+            Leaf::Ours(exec) => self.own_source(exec, &choice, None),
             Leaf::Foreign => self.place_foreign(stretch.bottom.clone())?,
             Leaf::Parquet(takeover) => {
-                let choice = Choice::Cpu(reason.to_owned());
                 let mut plan: Plan = Arc::new(self.scan(&takeover.scan, &choice, None));
                 if let Some(projection) = &takeover.projection {
                     let (operator, schema) = (Arc::new(projection.clone()), stretch.bottom.schema());
@@ -186,26 +200,18 @@ impl Placer<'_> {
         Ok(plan)
     }
 
-    fn own_source(&self, exec: &Exec) -> Plan {
+    fn own_source(&self, exec: &Exec, choice: &Choice, consumer: Option<&Link>) -> Plan {
+        if exec.operator_as::<Generate>().is_some() {
+            return Arc::new(beside_consumer(exec.clone(), choice, consumer));
+        }
         let mut exec = exec.clone();
         exec.reason = (!exec.device.is_gpu())
             .then(|| exec.operator.gpu_obstacle().unwrap_or("the table is cached in host memory".into()));
         Arc::new(exec)
     }
 
-    /// The scan runs where its consumer will, so that nothing goes to the GPU only to come back.
     fn scan(&self, scan: &Arc<ParquetScan>, choice: &Choice, consumer: Option<&Link>) -> Exec {
-        let mut exec = Exec::new(scan.clone(), None, scan.scan.schema.clone());
-        let consumer_on_gpu = match consumer {
-            Some(Link::Ours(step)) => step.operator.gpu_obstacle().is_none(),
-            other => other.is_none(),
-        };
-        match choice {
-            Choice::Gpu(gpu) if consumer_on_gpu => exec.device = Device::Gpu(gpu.clone()),
-            Choice::Gpu(_) => exec.reason = Some("the next operator runs on the CPU".into()),
-            Choice::Cpu(reason) => exec.reason = Some(reason.clone()),
-        }
-        exec
+        beside_consumer(Exec::new(scan.clone(), None, scan.scan.schema.clone()), choice, consumer)
     }
 
     /// `rest` is this step and the links above it.

@@ -20,7 +20,7 @@ use crate::expressions::{Lowering, Unlowerable};
 use crate::operators::{Exec, Flow, Operator, Rows};
 
 pub(super) enum Leaf {
-    /// A cached table, CSV files, or a relational operator.
+    /// A cached table, CSV files, generated rows, or a relational operator.
     Ours(Exec),
     /// Our scan, perhaps in the place of DataFusion's.
     Parquet(Takeover),

@@ -10,17 +10,17 @@ use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr};
 use warpframe_models::names::Name;
-use warpframe_models::options::Value;
+use warpframe_models::options::{Search, Value};
 
 use crate::syntax::name_of;
 
-pub(super) struct Arguments {
+pub(crate) struct Arguments {
     pub positional: Vec<ast::Expr>,
     pub options: Vec<(String, Value)>,
 }
 
 /// What can plan an expression that reads no column.
-pub(super) trait Constants {
+pub(crate) trait Constants {
     fn plan(&mut self, expr: ast::Expr) -> Result<Expr>;
 }
 
@@ -53,6 +53,18 @@ impl Arguments {
     }
 }
 
+/// For what takes nothing but options.
+pub(super) fn only_options(
+    owner: &str,
+    args: Vec<FunctionArg>,
+    constants: impl Constants,
+) -> Result<Vec<(String, Value)>> {
+    let Arguments { positional, options } = Arguments::read(owner, args, constants)?;
+    positional
+        .first()
+        .map_or(Ok(options), |unnamed| plan_err!("{owner}'s options are written name => value, not {unnamed}"))
+}
+
 pub(super) fn first_argument(arguments: &[FunctionArg]) -> Option<&ast::Expr> {
     match arguments.first()? {
         FunctionArg::Unnamed(FunctionArgExpr::Expr(first)) => Some(first),
@@ -82,6 +94,16 @@ fn value(written: ast::Expr, context: &mut impl Constants) -> Result<Value> {
                 Ok(Value::List(vec![Value::Text(field.key.value), value(*field.value, context)?]))
             };
             fields.into_iter().map(pair).collect::<Result<_>>().map(Value::List)
+        }
+        ast::Expr::Function(ast::Function { name, args: ast::FunctionArguments::List(list), .. })
+            if Search::named(&name.to_string(), Vec::new()).is_some() =>
+        {
+            let item = |argument| match argument {
+                FunctionArg::Unnamed(FunctionArgExpr::Expr(item)) => value(item, context),
+                other => plan_err!("{name} takes plain values, not {other}"),
+            };
+            let values = list.args.into_iter().map(item).collect::<Result<_>>()?;
+            Ok(Search::named(&name.to_string(), values).map_or(Value::Null, Value::Search))
         }
         ast::Expr::Nested(inner) => value(*inner, context),
         other => {

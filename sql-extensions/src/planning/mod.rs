@@ -9,6 +9,7 @@ mod pipe_steps;
 mod references;
 mod relations;
 mod row_wise;
+mod split;
 mod training;
 
 use std::collections::HashSet;
@@ -24,7 +25,7 @@ use datafusion::sql::parser::Statement;
 use datafusion::sql::planner::object_name_to_table_reference;
 use datafusion::sql::sqlparser::ast::ObjectName;
 
-pub(crate) use arguments::option_value;
+pub(crate) use arguments::{Arguments, option_value};
 pub(crate) use node::RemovePipeMarks;
 use node::{Node, Task};
 pub(crate) use parameter_types::parameter_types;
@@ -33,7 +34,9 @@ use references::References;
 pub(crate) use references::reads_tables;
 use relations::{CacheTarget, Relations};
 pub(crate) use row_wise::program_of;
+pub(crate) use split::SPLIT_OPTIONS;
 
+use crate::aggregates::resolve_calls;
 use crate::cached_table::CachedTable;
 use crate::catalog::TableSlot;
 use crate::model_store::ModelStore;
@@ -88,6 +91,7 @@ pub(crate) async fn plan(
     header: Option<Header>,
     models: &Arc<ModelStore>,
 ) -> Result<LogicalPlan> {
+    resolve_calls(state, &mut statement)?;
     let mut relations = Relations::new(models.clone(), References::open(state, &mut statement, models).await?);
     match header {
         Some(Header::Train(train)) => relations.train = Some(*train),

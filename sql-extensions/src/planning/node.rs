@@ -12,9 +12,10 @@ use datafusion::common::tree_node::Transformed;
 use datafusion::common::{Column, DFSchema, DFSchemaRef, Result, internal_datafusion_err};
 use datafusion::logical_expr::{Expr, Extension, LogicalPlan, UserDefinedLogicalNodeCore};
 use datafusion::optimizer::AnalyzerRule;
+use warpframe_models::options::Options;
 use warpframe_models::pipeline::Pipeline;
 use warpframe_models::registry::Call;
-use warpframe_models::{Application, Model};
+use warpframe_models::{Application, Model, Report};
 
 use crate::operators::{CacheInto, TrainInto};
 
@@ -31,7 +32,11 @@ pub(super) enum Task {
         model: Arc<Model>,
         how: Application,
     },
-    Evaluate(Arc<Model>),
+    Evaluate {
+        model: Arc<Model>,
+        report: Report,
+        options: Options,
+    },
     Train {
         pipeline: Arc<Pipeline>,
         into: TrainInto,
@@ -135,7 +140,7 @@ impl UserDefinedLogicalNodeCore for Node {
             Task::Fit { .. } => "Fit",
             Task::Apply { how: Application::Predict(_), .. } => "Predict",
             Task::Apply { .. } => "Transform",
-            Task::Evaluate(_) => "Evaluate",
+            Task::Evaluate { .. } => "Evaluate",
             Task::Train { .. } => "Train",
             Task::Cache(_) => "Cache",
         }
@@ -157,7 +162,7 @@ impl UserDefinedLogicalNodeCore for Node {
         f.write_str(self.name())?;
         match &self.work.task {
             Task::Fit { pipeline, .. } | Task::Train { pipeline, .. } => write!(f, ": {pipeline}"),
-            Task::Apply { model, .. } | Task::Evaluate(model) => write!(f, ": {}", model.algorithm()),
+            Task::Apply { model, .. } | Task::Evaluate { model, .. } => write!(f, ": {}", model.algorithm()),
             Task::Cache(into) => write!(f, ": {}", into.slot.name),
             Task::PipeStep => Ok(()),
         }

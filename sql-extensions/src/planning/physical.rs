@@ -66,7 +66,9 @@ impl ExtensionPlanner for OurNodes {
                 let name = UserDefinedLogicalNodeCore::name(node).to_lowercase();
                 Arc::new(Rows::of_model(program, format!("{name} {}", model.algorithm())))
             }
-            Task::Evaluate(model) => Arc::new(Evaluate(Evaluation::new(model.clone(), &fields).map_err(external)?)),
+            Task::Evaluate { model, report, options } => {
+                Arc::new(Evaluate(Evaluation::new(model.clone(), *report, options.clone(), &fields).map_err(external)?))
+            }
             Task::Fit { pipeline, .. } => Arc::new(Fit { pipeline: pipeline.clone(), reads: reads()? }),
             Task::Train { pipeline, into } => {
                 Arc::new(Train { pipeline: pipeline.clone(), reads: reads()?, into: into.clone() })

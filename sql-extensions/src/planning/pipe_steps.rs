@@ -88,7 +88,7 @@ pub(super) fn plan(mut query: Query, context: &mut dyn RelationPlannerContext) -
     Node::pipe_step(project(input, columns.into_iter().flatten().chain(added).collect())?)
 }
 
-fn project(input: LogicalPlan, exprs: Vec<Expr>) -> Result<LogicalPlan> {
+pub(super) fn project(input: LogicalPlan, exprs: Vec<Expr>) -> Result<LogicalPlan> {
     if exprs.is_empty() {
         return plan_err!("DROP must leave at least one column");
     }

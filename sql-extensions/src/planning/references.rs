@@ -17,9 +17,7 @@ use super::slot_of;
 use crate::files::{Contents, CsvSettings, FileTable, ParquetTable};
 use crate::model_store::ModelStore;
 use crate::scope::Scope;
-use crate::syntax::{direct_relation, visit};
-
-const FUNCTIONS_OF_MODELS: [&str; 4] = ["predict", "transform", "evaluate", "model_parameters"];
+use crate::syntax::{TableFunction, direct_relation, visit};
 
 /// It lives for one statement, in which a name means one version, whatever is trained meanwhile.
 #[derive(Default)]
@@ -75,7 +73,7 @@ impl VisitorMut for Named {
         self.direct.extend(direct_relation(factor).and_then(path_read_by));
         match call_of(factor) {
             Some((function, arguments)) if function == "read_csv" => self.csv.push(arguments.clone()),
-            Some((function, arguments)) if FUNCTIONS_OF_MODELS.contains(&&*function) => {
+            Some((function, arguments)) if TableFunction::named(&function).is_some_and(TableFunction::takes_model) => {
                 self.models.extend(first_argument(arguments).and_then(|first| model_name(first).ok()));
             }
             _ => {}

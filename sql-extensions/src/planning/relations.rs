@@ -14,21 +14,22 @@ use datafusion::optimizer::AnalyzerRule;
 use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, TableFactor};
 
+use warpframe_models::generators::Generator;
 use warpframe_models::options::Options;
-use warpframe_models::pipeline::Roles;
+use warpframe_models::pipeline::{Roles, VALIDATE_OPTIONS};
 use warpframe_models::registry::Call;
-use warpframe_models::{Application, Evaluation, Model, OutputColumn, PREDICT_OPTIONS};
+use warpframe_models::{Application, Evaluation, Model, OutputColumn, Report};
 
-use super::arguments::{Arguments, model_name};
+use super::arguments::{Arguments, model_name, only_options};
 use super::lineage::{first_fitted, fitted_columns};
 use super::node::{Node, Shape, Task, Work};
 use super::references::{References, call_of, path_of};
-use super::{check_distinct_names, pipe_steps, training};
+use super::{check_distinct_names, pipe_steps, split, training};
 use crate::catalog::TableSlot;
 use crate::external;
 use crate::model_store::ModelStore;
-use crate::operators::{CacheInto, TrainInto, train_schema};
-use crate::syntax::{HEADER_FUNCTION, PIPE_STEP, TrainHeader, only_relation, relation_position};
+use crate::operators::{CacheInto, Generate, TrainInto, train_schema};
+use crate::syntax::{HEADER_FUNCTION, PIPE_STEP, TableFunction, TrainHeader, only_relation, relation_position};
 
 type Context<'a> = &'a mut dyn RelationPlannerContext;
 
@@ -50,7 +51,8 @@ pub(super) struct Relations {
 impl RelationPlanner for Relations {
     fn plan_relation(&self, relation: TableFactor, context: Context) -> Result<RelationPlanning> {
         let is_ours = |function: &str| {
-            [HEADER_FUNCTION, PIPE_STEP, "model_parameters", "read_csv"].contains(&function)
+            [HEADER_FUNCTION, PIPE_STEP].contains(&function)
+                || TableFunction::named(function).is_some()
                 || relation_position(function).is_some()
         };
         let function = call_of(&relation).map(|call| call.0).filter(|function| is_ours(function));
@@ -112,56 +114,59 @@ impl Relations {
             Some(ast::Expr::Subquery(query)) => Some(query),
             _ => None,
         };
-        let checked = |specs, options| Options::check(function, specs, options).map_err(external);
+        if let (Some(generator), [], None) = (Generator::named(function), &positional[..], &relation) {
+            return scan(function, Arc::new(Generate(generator.table(options).map_err(external)?)));
+        }
+        let known = TableFunction::named(function);
+        let checked =
+            |options| Options::check(function, known.map_or(&[], |known| known.options), options).map_err(external);
         match (function, &positional[..], relation) {
             (PIPE_STEP, [], Some(query)) => pipe_steps::plan(*query, context),
             (HEADER_FUNCTION, [], Some(query)) => self.header(query, context),
-            ("model_parameters", [model], None) => {
-                checked(&[], options)?;
-                let rows = self.model(model)?.parameters().map_err(external)?;
+            ("model_parameters" | "model_trials", [model], None) => {
+                let (_, model) = (checked(options)?, self.model(model)?);
+                let rows =
+                    if function == "model_trials" { model.trials() } else { model.parameters() }.map_err(external)?;
                 scan(function, Arc::new(MemTable::try_new(rows.schema(), vec![vec![rows]])?))
             }
             ("predict", [model], Some(query)) => {
-                let how = Application::Predict(checked(PREDICT_OPTIONS, options)?);
-                apply(self.model(model)?, how, input(query, context)?)
+                apply(self.model(model)?, Application::Predict(checked(options)?), input(query, context)?)
             }
             ("transform", [model], Some(query)) => {
-                checked(&[], options)?;
+                checked(options)?;
                 apply(self.model(model)?, Application::Transform, input(query, context)?)
             }
-            ("evaluate", [model], Some(query)) => {
-                checked(&[], options)?;
-                evaluate(self.model(model)?, input(query, context)?)
+            (_, [model], Some(query)) if let Some(report) = Report::named(function) => {
+                evaluate(self.model(model)?, report, checked(options)?, input(query, context)?)
             }
-            ("model_parameters", ..) => plan_err!("model_parameters takes one argument, a model"),
-            ("predict" | "transform" | "evaluate", ..) => {
-                plan_err!("{function} takes a model and a relation, as in {function}(m, t)")
-            }
+            ("split", [], Some(query)) => split::plan(input(query, context)?, &checked(options)?),
+            _ if let Some(known) = known => plan_err!("{function} is written {}", known.usage()),
             (_, [], Some(query)) => self.fit(Call::new(function, options).map_err(external)?, query, context),
             _ => plan_err!("{function} takes a relation and then options, as in {function}(t, name => value)"),
         }
     }
 
-    fn train_call(&self, header: &TrainHeader, context: Context) -> Result<Call> {
+    fn train_clauses(header: &TrainHeader, context: Context) -> Result<(Call, Roles)> {
         let algorithm = &header.algorithm.value;
-        let arguments = Arguments::read(algorithm, header.options.clone(), context)?;
-        if let Some(unnamed) = arguments.positional.first() {
-            return plan_err!("{algorithm}'s options are written name => value, not {unnamed}");
-        }
-        Call::new(algorithm, arguments.options).map_err(external)
+        let call =
+            Call::new(algorithm, only_options(algorithm, header.options.clone(), &mut *context)?).map_err(external)?;
+        let validation = |written| {
+            Options::check("VALIDATE", VALIDATE_OPTIONS, only_options("VALIDATE", written, context)?).map_err(external)
+        };
+        Ok((call, Roles { validation: header.validation.clone().map(validation).transpose()?, ..header.roles.clone() }))
     }
 
     fn header(&self, query: Box<ast::Query>, context: Context) -> Result<LogicalPlan> {
         match (&self.train, &self.cache) {
             (Some(header), _) => {
-                let call = self.train_call(header, context)?;
+                let (call, roles) = Relations::train_clauses(header, context)?;
                 let name = context.normalize_ident(header.model.clone().unwrap_or(header.algorithm.clone()));
                 ModelStore::check_name(&name)?;
-                let (pipeline, source) = training::plan(&input(query, context)?, call, &header.roles)?;
+                let (pipeline, source) = training::plan(&input(query, context)?, call, &roles)?;
                 let into = TrainInto { store: self.store.clone(), name, statement: header.statement.clone() };
                 let work = Work {
                     reads: columns_at(&source, pipeline.columns_read()),
-                    shape: Shape::Fixed(train_schema()),
+                    shape: Shape::Fixed(train_schema(pipeline.is_validated())),
                     task: Task::Train { pipeline: Arc::new(pipeline), into },
                 };
                 Node::plan(work, source)
@@ -197,7 +202,8 @@ impl Relations {
         }
         let mut roles = Roles::default();
         if let Some(header) = &self.train {
-            roles = training::for_inner_steps(&header.roles, &self.train_call(header, context)?);
+            roles =
+                Relations::train_clauses(header, context).map(|(trained, roles)| roles.for_inner_steps(&trained))?;
         }
         let input = input(query, context)?;
         let pipeline = training::builder_for(&input).finish(call.clone(), &roles).map_err(external)?;
@@ -217,7 +223,7 @@ impl Relations {
                 None => added.push(field(made, &data_type)),
             }
         }
-        let pipeline = Arc::new(pipeline.without_warnings());
+        let pipeline = Arc::new(pipeline.for_call());
         let work = Work { task: Task::Fit { call, pipeline }, shape: Shape::Reshaped { changed, added }, reads };
         Node::plan(work, input)
     }
@@ -267,11 +273,12 @@ fn apply(model: Arc<Model>, how: Application, input: LogicalPlan) -> Result<Logi
     Node::plan(work, input)
 }
 
-fn evaluate(model: Arc<Model>, input: LogicalPlan) -> Result<LogicalPlan> {
-    let evaluation = Evaluation::new(model.clone(), input.schema().fields()).map_err(external)?;
+fn evaluate(model: Arc<Model>, report: Report, options: Options, input: LogicalPlan) -> Result<LogicalPlan> {
+    let evaluation =
+        Evaluation::new(model.clone(), report, options.clone(), input.schema().fields()).map_err(external)?;
     refuse_fitted_features(&input, &evaluation.feature_columns())?;
     let work = Work {
-        task: Task::Evaluate(model),
+        task: Task::Evaluate { model, report, options },
         shape: Shape::Fixed(evaluation.schema().clone()),
         reads: columns_at(&input, evaluation.columns_read()),
     };

@@ -31,7 +31,7 @@ pub(super) fn plan(query: &LogicalPlan, call: Call, roles: &Roles) -> Result<(Pi
     builder.read_source();
 
     let select_at = selection_point(&steps, query, &roles.selection);
-    let step_roles = roles_of_steps(&steps, for_inner_steps(roles, &call));
+    let step_roles = roles_of_steps(&steps, roles.for_inner_steps(&call));
     for (position, (step, step_roles)) in steps.iter().zip(&step_roles).enumerate() {
         if position == select_at {
             builder.select(&roles.selection).map_err(external)?;
@@ -52,16 +52,6 @@ pub(super) fn plan(query: &LogicalPlan, call: Call, roles: &Roles) -> Result<(Pi
         );
     }
     Ok((pipeline, source.clone()))
-}
-
-/// What TRAIN's clauses mean for the transformers in its query.
-pub(super) fn for_inner_steps(roles: &Roles, call: &Call) -> Roles {
-    let given = roles.target.iter().chain(&roles.weight).cloned();
-    Roles {
-        reserved: given.chain(call.named_columns()).collect(),
-        selection: roles.selection.clone(),
-        ..Roles::default()
-    }
 }
 
 fn relation(table: Option<&TableReference>) -> Option<Arc<str>> {
@@ -161,7 +151,7 @@ fn roles_of_steps(steps: &[&LogicalPlan], mut roles: Roles) -> Vec<Roles> {
     for step in steps.iter().rev() {
         if let LogicalPlan::Projection(projection) = step {
             let names = projection.schema.fields().iter().map(|field| field.name().as_str());
-            for name in &mut roles.reserved {
+            for name in roles.reserved.iter_mut().chain(roles.outer_target.as_mut().map(|target| &mut target.0)) {
                 if let [only] = name.matches(names.clone())[..]
                     && let Expr::Column(column) = unaliased(&projection.expr[only])
                 {

@@ -9,7 +9,7 @@ use datafusion::logical_expr::{self, LogicalPlan};
 
 use super::{Session, deep};
 use crate::operators::train_schema;
-use crate::syntax::Parsed;
+use crate::syntax::{Header, Parsed};
 use crate::{Error, Progress, Statement, Warnings, planning};
 
 fn analyzed(state: &SessionState, plan: LogicalPlan) -> Result<LogicalPlan> {
@@ -43,7 +43,9 @@ impl Session {
             }
             Parsed::Uncache { .. } => return Ok((no_columns, unknown)),
             // Planning may read whole files, so it is spared where the answer is known.
-            _ if statement.starts_with("TRAIN") && count == 0 => return Ok((train_schema(), unknown)),
+            Parsed::Sql { header: Some(Header::Train(train)), .. } if statement.starts_with("TRAIN") && count == 0 => {
+                return Ok((train_schema(train.validation.is_some()), unknown));
+            }
             _ if count == 0 && ["CREATE", "CACHE", "COPY", "INSERT"].iter().any(|word| statement.starts_with(word)) => {
                 return Ok((no_columns, unknown));
             }

@@ -54,6 +54,7 @@ impl Session {
                 .chain(state.window_functions().keys())
                 .chain(state.table_functions().keys())
                 .cloned()
+                .chain(crate::aggregates::function_names())
                 .collect(),
             settings: state.config_options().entries().into_iter().map(|entry| entry.key).collect(),
         })

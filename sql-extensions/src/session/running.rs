@@ -9,10 +9,14 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{ExecutionPlan, SendableRecordBatchStream};
 use futures::{StreamExt, TryStreamExt, stream};
 
+use warpframe_kernels::watch::CancelOnDrop;
+
+use crate::aggregates::reporting_to;
 use crate::devices::Devices;
 use crate::failure::is_device_full;
 use crate::operators::needs_row_order;
 use crate::placement::{Explaining, device_claim};
+use crate::scope::Scope;
 use crate::{Progress, planning};
 
 type Plan = Arc<dyn ExecutionPlan>;
@@ -21,6 +25,8 @@ pub(super) struct Planned {
     state: SessionState,
     logical: LogicalPlan,
     pub physical: Plan,
+    /// Stops the fits that DataFusion's aggregates run.
+    fits: Arc<CancelOnDrop>,
 }
 
 async fn physical(state: &SessionState, plan: &LogicalPlan) -> Result<Plan> {
@@ -39,11 +45,14 @@ impl Planned {
         if let Some(explaining) = explaining {
             state.config_mut().options_mut().extensions.insert(explaining);
         }
+        let scope = Scope::of(state.config());
+        let (watch, fits) = scope.watch.part();
+        let logical = reporting_to(logical, &scope.warnings, &watch)?;
         let physical = physical(&state, &logical).await?;
         if needs_row_order(&physical) {
             state.config_mut().options_mut().execution.enable_file_stream_work_stealing = false;
         }
-        Ok(Planned { state, logical, physical })
+        Ok(Planned { state, logical, physical, fits: Arc::new(fits) })
     }
 
     /// Waits for room on the device, and keeps it while `work` runs. If others leave too little
@@ -53,7 +62,7 @@ impl Planned {
         devices: &Devices,
         work: impl Fn(Plan, TaskContext) -> Work,
     ) -> Result<T> {
-        let Planned { state, logical, physical: plan } = self;
+        let Planned { state, logical, physical: plan, fits: _alive } = self;
         let Some((gpu, bytes)) = device_claim(&plan) else { return work(plan, TaskContext::from(&state)).await };
         let turn = devices.queue.turn(&gpu, bytes).await;
         match work(plan, TaskContext::from(&state)).await {
@@ -73,12 +82,17 @@ impl Planned {
         devices: Arc<Devices>,
         execute: fn(Plan, TaskContext) -> Result<SendableRecordBatchStream>,
     ) -> SendableRecordBatchStream {
-        let schema = self.physical.schema();
+        let (schema, fits) = (self.physical.schema(), self.fits.clone());
         let start = move |plan, context| async move {
             let mut batches = execute(plan, context)?.fuse();
             Ok(stream::iter(batches.try_next().await?.map(Ok)).chain(batches))
         };
         let batches = stream::once(async move { self.in_turn(&devices, start).await });
-        Box::pin(RecordBatchStreamAdapter::new(schema, batches.try_flatten()))
+        Box::pin(RecordBatchStreamAdapter::new(
+            schema,
+            batches.try_flatten().inspect(move |_| {
+                let _alive = &fits;
+            }),
+        ))
     }
 }

@@ -6,6 +6,7 @@ use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{IsOptional, Parser};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use warpframe_models::names::Name;
+use warpframe_models::options::Search;
 use warpframe_models::pipeline::{Roles, Selection};
 
 use super::{is_word, keyword};
@@ -22,6 +23,8 @@ pub(crate) struct TrainHeader {
     pub options: Vec<FunctionArg>,
     pub model: Option<Ident>,
     pub roles: Roles,
+    /// VALIDATE's options. A search implies the clause.
+    pub validation: Option<Vec<FunctionArg>>,
     pub statement: String,
 }
 
@@ -78,11 +81,20 @@ pub(super) fn parse(mut parser: Parser, tokens: &[TokenWithSpan]) -> Result<(Hea
         header
     } else {
         parser.advance_token();
-        Header::Train(Box::new(train(&mut parser)?))
+        let mut header = train(&mut parser)?;
+        let is_search = |pair: &[TokenWithSpan]| {
+            pair[0].token == Token::RArrow
+                && Search::named(&pair[1].token.to_string(), Vec::new()).is_some()
+                && pair[2].token == Token::LParen
+        };
+        if tokens.windows(3).any(is_search) {
+            header.validation.get_or_insert_default();
+        }
+        Header::Train(Box::new(header))
     };
     if !parser.parse_keyword(Keyword::AS) && !parser.peek_keyword(Keyword::FROM) {
         let expected = match header {
-            Header::Train(_) => "INTO, TARGET, WEIGHT, FEATURES, EXCLUDE, FROM or AS",
+            Header::Train(_) => "INTO, TARGET, WEIGHT, FEATURES, EXCLUDE, VALIDATE, FROM or AS",
             Header::Cache(_) => "AS",
         };
         parser.expected::<()>(expected, parser.peek_token())?;
@@ -113,6 +125,7 @@ fn train(parser: &mut Parser) -> Result<TrainHeader> {
         options: Vec::new(),
         model: None,
         roles: Roles::default(),
+        validation: None,
         statement: String::new(),
     };
     if parser.consume_token(&Token::LParen) {
@@ -121,7 +134,7 @@ fn train(parser: &mut Parser) -> Result<TrainHeader> {
     let clauses = ["INTO", "TARGET", "WEIGHT", "FEATURES", "EXCLUDE", "VALIDATE"];
     while let Some(clause) = clauses.into_iter().find(|clause| is_word(&parser.peek_token_ref().token, clause)) {
         parser.advance_token();
-        if parser.peek_keyword(Keyword::FROM) {
+        if clause != "VALIDATE" && parser.peek_keyword(Keyword::FROM) {
             parser.expected::<()>(&format!("a name after {clause}"), parser.peek_token())?;
         }
         let roles = &mut header.roles;
@@ -129,7 +142,11 @@ fn train(parser: &mut Parser) -> Result<TrainHeader> {
             "INTO" => header.model.replace(parser.parse_identifier()?).is_some(),
             "TARGET" => roles.target.replace(name_of(&parser.parse_identifier()?)).is_some(),
             "WEIGHT" => roles.weight.replace(name_of(&parser.parse_identifier()?)).is_some(),
-            "VALIDATE" => return plan_err!("TRAIN does not support VALIDATE"),
+            "VALIDATE" => {
+                let options =
+                    if parser.consume_token(&Token::LParen) { parser.parse_optional_args()? } else { Vec::new() };
+                header.validation.replace(options).is_some()
+            }
             _ => {
                 let columns = parser.parse_parenthesized_column_list(IsOptional::Mandatory, false)?;
                 let names = columns.iter().map(name_of).collect();

@@ -1,6 +1,7 @@
 //! Turns Warpframe's SQL into statements that DataFusion can plan. TRAIN and CACHE TABLE become
 //! table functions in a plain query, so that they work under EXPLAIN like any other.
 
+mod functions;
 mod header;
 mod letter_case;
 mod limits;
@@ -21,11 +22,12 @@ use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
+pub use functions::{TABLE_FUNCTIONS, TableFunction, relation_position};
 pub(crate) use header::{Header, TrainHeader, name_of};
 pub(crate) use letter_case::{respell_missing_columns, with_old_spelling};
 pub use limits::MOST_SCRIPT_BYTES;
 pub(crate) use parameters::{MOST_PARAMETERS, Parameter};
-pub(crate) use rewrite::{PIPE_STEP, direct_relation, only_relation, relation_position};
+pub(crate) use rewrite::{PIPE_STEP, direct_relation, only_relation};
 pub use script::Statement;
 
 use crate::files::{Access, supply_copy_format};
@@ -46,6 +48,7 @@ pub const KEYWORDS: &[&str] = &[
     "WEIGHT",
     "FEATURES",
     "EXCLUDE",
+    "VALIDATE",
     "CALL",
     "EXTEND",
     "MODEL",

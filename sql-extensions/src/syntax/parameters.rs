@@ -13,7 +13,7 @@ use datafusion::logical_expr::{
 use datafusion::sql::sqlparser::keywords::Keyword::*;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
-use super::{Statement, is_word, keyword, relation_position};
+use super::{Statement, TableFunction, is_word, keyword, relation_position};
 
 pub(crate) const MOST_PARAMETERS: usize = 65_535;
 
@@ -71,8 +71,7 @@ fn is_table_argument(tokens: &[TokenWithSpan], at: usize) -> bool {
         let [name, open] = tokens.get(at.checked_sub(back + 1)?..)?.first_chunk()?;
         (open.token == Token::LParen).then(|| name.token.to_string().to_ascii_lowercase())
     };
-    let takes_name =
-        |name: String| relation_position(&name).is_some() || ["read_csv", "model_parameters"].contains(&&*name);
+    let takes_name = |name: String| relation_position(&name).is_some() || TableFunction::named(&name).is_some();
     let is_second = at > 0 && tokens[at - 1].token == Token::Comma;
     function(1).is_some_and(takes_name)
         || (is_second && function(3).is_some_and(|name| relation_position(&name) == Some(1)))

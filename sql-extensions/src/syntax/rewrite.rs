@@ -12,9 +12,9 @@ use datafusion::sql::sqlparser::ast::{
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 use warpframe_models::names::suggestion;
-use warpframe_models::registry::{ALGORITHMS, Algorithm};
+use warpframe_models::registry::ALGORITHMS;
 
-use super::HEADER_FUNCTION;
+use super::{HEADER_FUNCTION, TABLE_FUNCTIONS, relation_position};
 
 /// The table function whose one argument is `SELECT * FROM relation |> operator`.
 pub(crate) const PIPE_STEP: &str = "(pipe)";
@@ -23,14 +23,6 @@ static SELECT_ALL: LazyLock<Query> = LazyLock::new(|| {
     let parser = Parser::new(&GenericDialect).try_with_sql("SELECT * FROM t");
     *parser.and_then(|mut parser| parser.parse_query()).expect("a fixed, valid query")
 });
-
-/// Which argument of one of our table functions is its relation.
-pub(crate) fn relation_position(function: &str) -> Option<usize> {
-    match function.to_ascii_lowercase().as_str() {
-        "predict" | "transform" | "evaluate" => Some(1),
-        other => Algorithm::named(other).map(|_| 0),
-    }
-}
 
 fn first_relation(query: &mut Query) -> Option<&mut TableFactor> {
     match &mut *query.body {
@@ -143,7 +135,12 @@ fn piped(input: TableFactor, operator: PipeOperator) -> Result<TableFactor> {
     let (name, mut args) = (function.name.clone(), arguments(function));
     let Some(position) = relation_position(&name.to_string()) else {
         let known = ALGORITHMS.iter().map(|algorithm| algorithm.name());
-        let nearest = suggestion(&name.to_string(), known.chain(["predict", "transform", "evaluate"]));
+        let nearest = suggestion(
+            &name.to_string(),
+            known.chain(
+                TABLE_FUNCTIONS.iter().map(|function| function.name).filter(|name| relation_position(name).is_some()),
+            ),
+        );
         return plan_err!("CALL takes a function of a relation, and {name} is none{nearest}");
     };
     args.insert(position.min(args.len()), subquery(input));

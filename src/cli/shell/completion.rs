@@ -5,10 +5,11 @@ use std::time::Duration;
 use rustyline::Context;
 use rustyline::completion::{Completer, FilenameCompleter, Pair};
 use warpframe::Names;
-use warpframe_models::PREDICT_OPTIONS;
+use warpframe_models::metrics::METRICS;
 use warpframe_models::options::{self, OptionSpec};
+use warpframe_models::pipeline::VALIDATE_OPTIONS;
 use warpframe_models::registry::{ALGORITHMS, Algorithm};
-use warpframe_sql::{KEYWORDS, READ_CSV_OPTIONS};
+use warpframe_sql::{KEYWORDS, TABLE_FUNCTIONS, TableFunction, relation_position};
 
 use super::editing::Assistant;
 use crate::cli::commands::COMMANDS;
@@ -18,7 +19,6 @@ use crate::cli::messages::printable;
 
 /// A remote model store must not freeze the keyboard.
 const PATIENCE: Duration = Duration::from_secs(2);
-const OF_MODELS: [&str; 4] = ["predict", "transform", "evaluate", "model_parameters"];
 
 fn words<'a>(words: impl IntoIterator<Item = &'a str>) -> Vec<Pair> {
     words.into_iter().map(|word| Pair { display: word.into(), replacement: word.into() }).collect()
@@ -36,11 +36,14 @@ fn names<'a>(names: impl IntoIterator<Item = &'a String>) -> Vec<Pair> {
 }
 
 fn options_of(function: &str) -> &'static [OptionSpec] {
-    match function {
-        "predict" => PREDICT_OPTIONS,
-        "read_csv" => READ_CSV_OPTIONS,
-        other => Algorithm::named(other).map_or(&[], |algorithm| algorithm.options),
-    }
+    let of_table = TableFunction::named(function).map(|known| known.options);
+    let of_algorithm = Algorithm::named(function.trim_start_matches("fit_")).map(|algorithm| algorithm.options);
+    let of_metric = METRICS.iter().find(|metric| metric.name == function).map(|metric| metric.options());
+    of_table.or(of_algorithm).or(of_metric).unwrap_or(if function == "validate" { VALIDATE_OPTIONS } else { &[] })
+}
+
+fn takes_model(function: &str) -> bool {
+    TableFunction::named(function).is_some_and(TableFunction::takes_model)
 }
 
 /// The function in whose parentheses the tokens end, the word before it, and the commas since.
@@ -104,6 +107,7 @@ impl Assistant {
         let last = |steps: usize| tokens.len().checked_sub(steps).map_or("", |at| tokens[at].as_str());
         let learners =
             || ALGORITHMS.iter().filter(|algorithm| !algorithm.task.is_supervised()).map(|algorithm| algorithm.name());
+        let functions = || TABLE_FUNCTIONS.iter().map(|function| function.name).chain(learners());
         let tables = || names(known.tables.iter().map(|table| &table.0));
         let as_typed =
             |word: &&str| if typed.contains(char::is_lowercase) { word.to_lowercase() } else { word.to_string() };
@@ -114,14 +118,12 @@ impl Assistant {
             ("set" | "show", _) if tokens.len() == 1 => {
                 [words(known.settings.iter().map(String::as_str)), keywords.collect()].concat()
             }
-            ("call", _) => words(learners().chain(OF_MODELS.into_iter().take(3))),
+            ("call", _) => words(functions().filter(|name| relation_position(name).is_some())),
             ("model", _) => names(&known.models),
             ("into" | "exists", _) if tokens[0] == "train" || last(3) == "model" => names(&known.models),
-            ("from" | "join", _) => {
-                [tables(), words(OF_MODELS.into_iter().chain(["read_csv"]).chain(learners()))].concat()
-            }
+            ("from" | "join", _) => [tables(), words(functions())].concat(),
             ("table" | "view" | "into" | "describe", _) => [tables(), keywords.collect()].concat(),
-            ("(", Some((function, ..))) if OF_MODELS.contains(&function) => names(&known.models),
+            ("(", Some((function, ..))) if takes_model(function) => names(&known.models),
             ("=>", Some((function, ..))) => match options_of(function)
                 .iter()
                 .find(|option| option.names.contains(&last(2)))
@@ -135,15 +137,17 @@ impl Assistant {
                 _ => self.columns(entry, &known),
             },
             ("(" | ",", Some((function, word_before, commas)))
-                if OF_MODELS.contains(&function) || !options_of(function).is_empty() =>
+                if takes_model(function) || !options_of(function).is_empty() =>
             {
                 let takes_relation =
-                    !matches!(word_before, "train" | "call") && commas == usize::from(OF_MODELS.contains(&function));
+                    !matches!(word_before, "train" | "call") && relation_position(function) == Some(commas);
                 let option = |spec: &OptionSpec| Pair {
                     display: spec.names[0].into(),
                     replacement: format!("{} => ", spec.names[0]),
                 };
-                if takes_relation { tables() } else { options_of(function).iter().map(option).collect() }
+                let is_aggregate = function.starts_with("fit_") || METRICS.iter().any(|metric| metric.name == function);
+                let columns = if is_aggregate { self.columns(entry, &known) } else { Vec::new() };
+                if takes_relation { tables() } else { options_of(function).iter().map(option).chain(columns).collect() }
             }
             ("target" | "weight" | ".", _) | (_, Some(("features" | "exclude", ..))) => self.columns(entry, &known),
             _ if typed.is_empty() => self.columns(entry, &known),

@@ -15,7 +15,8 @@ use arrow::array::{Array, ArrayRef, AsArray, new_null_array};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 
-use super::{Arithmetic, CastMode, Comparison, Constant, Graph, Keys, Node, NodeId, Op, is_plain, is_text};
+use super::curve::negative_branch;
+use super::{Arithmetic, CastMode, Comparison, Constant, Curve, Graph, Keys, Node, NodeId, Op, is_plain, is_text};
 use crate::column::lists::elements_of;
 use crate::column::{device_bits, unpacked};
 use crate::simd::with_real;
@@ -112,6 +113,8 @@ pub(super) fn same_expression(a: &Node, b: &Node) -> bool {
         && match (&a.op, &b.op) {
             (Op::Scale(a), Op::Scale(b)) => a.fill.is_some() == b.fill.is_some(),
             (Op::Cast(a), Op::Cast(b)) => discriminant(a) == discriminant(b),
+            (Op::Curve(a), Op::Curve(b)) => discriminant(a) == discriminant(b),
+
             (Op::Input(_), Op::Input(_))
             | (Op::Indicator(_), Op::Indicator(_))
             | (Op::Element { .. }, Op::Element { .. }) => true,
@@ -153,6 +156,9 @@ pub(super) fn expression(graph: &Graph, id: NodeId, args: &[String], words: &mut
             let numbers = words.add(if t == "f32" { "Scale<f32>" } else { "Scale<f64>" }, &numbers);
             format!("scale<{}>({a}, {numbers})", scale.fill.is_some())
         }
+        Op::Curve(curve) => format!("curved({a}, {})", curve_of(curve, a, words)),
+        Op::Stir => call("stir"),
+        Op::Fraction => call("fraction"),
         Op::Seconds => times::seconds(arg_type(0), a, words),
         Op::Category(keys) => match &**keys {
             Keys::Integers(keys) => {
@@ -174,6 +180,24 @@ pub(super) fn expression(graph: &Graph, id: NodeId, args: &[String], words: &mut
         }
         _ => return None,
     })
+}
+
+fn curve_of(curve: &Curve, a: &str, words: &mut Words) -> String {
+    let mut of_numbers = |function: &str, numbers: &[f64]| {
+        let numbers = Vec::from_iter(numbers.iter().map(|&number| words.real(&DataType::Float64, number)));
+        format!("{function}({a}.value, {})", numbers.join(", "))
+    };
+    match *curve {
+        Curve::Normal { margin } => of_numbers("normal_quantile", &[margin]),
+        Curve::BoxCox { power, centre } => of_numbers("box_cox", &[power, centre]),
+        Curve::YeoJohnson { power, centre } => {
+            of_numbers("yeo_johnson", &[[power, centre], negative_branch(power, centre)].concat())
+        }
+        Curve::Steps(ref knots) | Curve::Rank(ref knots) => {
+            let function = if matches!(curve, Curve::Steps(_)) { "knots_up_to" } else { "rank_among" };
+            format!("{function}({a}.value, {})", words.table("f64", bytemuck::cast_slice(&knots.0).to_vec()))
+        }
+    }
 }
 
 /// Whether the device can compare two values of the type.

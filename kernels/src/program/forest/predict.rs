@@ -52,7 +52,11 @@ struct HostNodes<T> {
     nodes: Vec<HostNode<T>>,
     /// Below each node, how long the longest walk is.
     heights: Vec<u16>,
+    /// By each tree's root, what [`HostNodes::top`] says.
+    tops: NodeTops,
 }
+
+type NodeTops = std::collections::HashMap<u32, (usize, usize), ahash::RandomState>;
 
 /// Each form of the nodes is made when it is first needed.
 #[derive(Default)]
@@ -70,13 +74,13 @@ impl<T: Real> HostNodes<T> {
         node.left > id && node.left - root < u8::MAX.into() && node.copy & 1 == 0
     }
 
-    /// For a sweep of at most `count` nodes: where it ends below `id`, and how many levels it leaves.
-    fn top(&self, root: u32, id: u32, count: u32) -> (usize, usize) {
+    /// Where a sweep ends below `id`, and how many levels it leaves.
+    fn top(&self, root: u32, id: u32) -> (usize, usize) {
         let node = &self.nodes[id as usize];
-        if id - root >= count || !Self::is_swept(node, root, id) {
+        if id - root >= SWEPT_NODES || !Self::is_swept(node, root, id) {
             return (0, self.heights[id as usize].into());
         }
-        let [left, right] = [0, 1].map(|side| self.top(root, node.left + side, count));
+        let [left, right] = [0, 1].map(|side| self.top(root, node.left + side));
         (left.0.max(right.0).max(id as usize + 1), left.1.max(right.1))
     }
 
@@ -112,7 +116,10 @@ impl Forest {
         for (id, &left) in self.lefts.iter().enumerate().rev().filter(|(_, left)| **left > 0) {
             heights[id] = 1 + heights[left as usize].max(heights[left as usize + 1]);
         }
-        HostNodes { nodes: (0..self.tests.len()).map(node).collect(), heights }
+        let mut trees =
+            HostNodes { nodes: (0..self.tests.len()).map(node).collect(), heights, tops: NodeTops::default() };
+        trees.tops = self.groups.iter().flatten().map(|&root| (root, trees.top(root, root))).collect();
+        trees
     }
 
     fn singles(&self) -> &HostNodes<f32> {
@@ -185,8 +192,10 @@ impl Forest {
         let mut sums = vec![vec![0.0; rows]; self.bases.len()];
         for (roots, sums) in self.groups.iter().zip(sums.chunks_mut(self.leaf_width)) {
             for run in roots.chunk_by(|a, b| a / RUN_NODES == b / RUN_NODES) {
-                let swept = if rows < LEAST_SWEPT_ROWS { 0 } else { SWEPT_NODES };
-                let tops: Vec<_> = run.iter().map(|&root| (root, trees.top(root, root, swept))).collect();
+                let top = |root: u32| {
+                    if rows < LEAST_SWEPT_ROWS { (0, trees.heights[root as usize].into()) } else { trees.tops[&root] }
+                };
+                let tops: Vec<_> = run.iter().map(|&root| (root, top(root))).collect();
                 for (first, tile) in (0..).step_by(TILE_ROWS).zip(tiles.chunks(tile_values)) {
                     for &(root, (end, levels)) in &tops {
                         let mut places = vectorized!(trees.sweep(root, end, tile));

@@ -1,16 +1,19 @@
 //! k-means by Lloyd's algorithm.
 
 use arrow::datatypes::DataType;
+use warpframe_kernels::dataset::Dataset;
 use warpframe_kernels::passes::{ColumnMoments, Lloyd};
-use warpframe_kernels::program::{Dense, DenseKind, Op};
+use warpframe_kernels::program::{Dense, DenseKind, NodeId};
 
-use super::seeding::{Centre, Seeder};
-use crate::features::{nodes, widened};
+use super::seeding::Seeder;
+use super::space::{Centre, Space};
+use crate::design::Design;
+use crate::features::{Feature, SparseFeature, nodes, widened};
 use crate::linalg::{add_scaled, dot};
 use crate::model::Parameter;
-use crate::options::{CATEGORICAL_FEATURES, COLUMNS, EXCLUDE, Kind, OptionSpec, SEED};
-use crate::registry::{Algorithm, Categories, Fitted, Task, Training};
-use crate::statistics::{centred, moments, total_weight};
+use crate::options::{CATEGORICAL_FEATURES, COLUMNS, EXCLUDE, Kind, OptionSpec, Options, SEED};
+use crate::registry::{Algorithm, Fitted, Inputs, Task, Training};
+use crate::statistics::{Summary, centred, moments};
 use crate::{Result, refuse};
 
 /// Float32 can hold the squares of distances in this range.
@@ -48,13 +51,47 @@ pub(crate) static KMEANS: Algorithm = Algorithm {
             `cluster_centers` and `n_iter`.",
     task: Task::Clusterer,
     options: &[N_CLUSTERS, INIT, N_INIT, MAX_ITER, TOL, SEED, CATEGORICAL_FEATURES, COLUMNS, EXCLUDE],
-    categories: Categories::OneHot,
+    inputs: Inputs::OrSparse,
     effort: 20.0,
     fit,
 };
 
-struct Run {
-    centres: Vec<Centre>,
+pub(super) struct Settings {
+    count: usize,
+    init: String,
+    starts: usize,
+    most_iterations: usize,
+    tolerance: f64,
+    seed: u64,
+}
+
+impl Settings {
+    fn of(options: &Options) -> Settings {
+        let init = options.text(&INIT).unwrap_or_default();
+        Settings {
+            count: options.count(&N_CLUSTERS).unwrap_or_default(),
+            starts: options.count(&N_INIT).unwrap_or(if init == "random" { 10 } else { 1 }),
+            init,
+            most_iterations: options.count(&MAX_ITER).unwrap_or_default(),
+            tolerance: options.number(&TOL).unwrap_or_default(),
+            seed: options.seed(),
+        }
+    }
+
+    pub fn usual(count: usize, seed: u64) -> Settings {
+        Settings { count, seed, ..Settings::of(&Options::defaults(KMEANS.options)) }
+    }
+}
+
+pub(super) struct Clustering {
+    pub run: Run,
+    space: Space,
+    /// Of the dense features, which the centres are relative to.
+    means: Vec<(f64, f64)>,
+}
+
+pub(super) struct Run {
+    pub centres: Vec<Centre>,
     iterations: usize,
     converged: bool,
     /// Clusters that stayed empty because every row already lies on a centre.
@@ -65,26 +102,42 @@ struct Solver<'a> {
     seeder: Seeder<'a>,
     reach: Vec<f64>,
     total_weight: f64,
-    /// The inertia around one centre.
+    /// The inertia around the origin.
     scatter: f64,
     most_iterations: usize,
     least_shift: f64,
 }
 
 impl Solver<'_> {
-    fn run(&mut self, centres: Vec<Centre>) -> Result<Run> {
-        let (width, count) = (self.reach.len(), centres.len());
-        let mut totals = vec![0.0; count * (width + 2)];
-        let mut run = Run { centres, iterations: 0, converged: false, unfilled: 0 };
-        while !run.converged && run.iterations < self.most_iterations {
+    /// Brings `totals` up to date: for each cluster its sums, its weight and its rows. Returns whether any row may have moved.
+    fn assign(&mut self, centres: &[Centre], totals: &mut Vec<f64>) -> Result<bool> {
+        let Seeder { dataset, space, weight, .. } = &mut self.seeder;
+        if space.design.sparse.is_empty() {
             let pass = Lloyd {
-                features: self.seeder.dataset.features(&self.seeder.points, self.seeder.weight)?,
-                centres: Dense::unbiased(DenseKind::Nearest, run.centres.clone()),
+                features: dataset.features(&space.design.dense, *weight)?,
+                centres: Dense::unbiased(DenseKind::Nearest, centres.to_vec()),
                 reach: self.reach.clone(),
                 total_weight: self.total_weight,
             };
-            let moves = self.seeder.dataset.run(&pass)?;
-            add_scaled(&mut totals, 1.0, &moves.sums);
+            let moves = dataset.run(&pass)?;
+            add_scaled(totals, 1.0, &moves.sums);
+            return Ok(moves.changed > 0);
+        }
+        let (weights, sums) = dataset.scratch(|dataset| {
+            let [nearest, _] = space.nearest(&mut dataset.graph, centres);
+            space.design.group_sums(dataset, nearest, centres.len(), *weight)
+        })?;
+        *totals =
+            sums.into_iter().zip(weights).flat_map(|(sums, weight)| sums.into_iter().chain([weight; 2])).collect();
+        Ok(true)
+    }
+
+    fn run(&mut self, centres: Vec<Centre>) -> Result<Run> {
+        let (width, count) = (self.seeder.space.design.width(), centres.len());
+        let mut totals = vec![0.0; count * (width + 2)];
+        let mut run = Run { centres, iterations: 0, converged: false, unfilled: 0 };
+        while !run.converged && run.iterations < self.most_iterations {
+            let (has_moves, before) = (self.assign(&run.centres, &mut totals)?, run.centres.clone());
             let mut empty = Vec::new();
             for (cluster, sums) in totals.chunks_mut(width + 2).enumerate() {
                 let (weight, rows) = (sums[width], sums[width + 1]);
@@ -96,9 +149,9 @@ impl Solver<'_> {
                 }
             }
             let refilled = !empty.is_empty() && run.unfilled == 0 && self.refill(&mut run, &empty)?;
-            let moved = run.centres.iter().flatten().zip(pass.centres.rows.iter().flatten());
+            let moved = run.centres.iter().flatten().zip(before.iter().flatten());
             let shift: f64 = moved.map(|(new, old)| (new - old).powi(2)).sum();
-            run.converged = !refilled && (moves.changed == 0 || shift <= self.least_shift || run.unfilled > 0);
+            run.converged = !refilled && (!has_moves || shift <= self.least_shift || run.unfilled > 0);
             run.iterations += 1;
             let explained = |(centre, sums): (&Centre, &[f64])| sums[width] * dot(centre, centre);
             let explained: f64 = run.centres.iter().zip(totals.chunks(width + 2)).map(explained).sum();
@@ -144,59 +197,72 @@ impl Solver<'_> {
     }
 }
 
-fn fit(training: &mut Training) -> Result<Fitted> {
-    let Training { dataset, options, warnings, .. } = training;
-    let count = options.count(&N_CLUSTERS).unwrap_or_default();
-    if dataset.rows() < count {
-        refuse!("kmeans has {} rows, which is fewer than n_clusters = {count}", dataset.rows());
-    }
-    dataset.settle(&nodes(training.features))?;
-    let found = moments(dataset, training.features, training.weight)?;
-    let means: Vec<(f64, f64)> = found.iter().map(ColumnMoments::mean).collect();
+pub(super) fn cluster(
+    dataset: &mut Dataset,
+    features: &[Feature],
+    sparse: &[SparseFeature],
+    weight: Option<NodeId>,
+    settings: &Settings,
+) -> Result<Clustering> {
+    dataset.settle(&Design::new(nodes(features), sparse).nodes())?;
+    let found = moments(dataset, features, weight)?;
+    let summary = Summary::of(dataset, &found, sparse, weight)?;
     let reach = |column: &ColumnMoments| {
         let (mean, rest) = column.mean();
         ((column.max - mean).max(mean - column.min) + rest.abs()).max(0.0)
     };
     let reach: Vec<f64> = found.iter().map(reach).collect();
-    let features = match SINGLE_PRECISION_REACH.contains(&reach.iter().copied().fold(0.0, f64::max)) {
-        true => training.features.to_vec(),
-        false => widened(&mut dataset.graph, training.features),
-    };
-    let points = centred(dataset, &features, &means);
-    dataset.write_out(&points)?;
-    let variance: f64 = found.iter().map(ColumnMoments::variance).sum();
-    let total_weight = total_weight(dataset, training.weight)?;
-    let seed = options.count(&SEED).unwrap_or_default() as u64;
-    let negligible = 1e-28 * variance * total_weight;
+    let features =
+        match sparse.is_empty() && SINGLE_PRECISION_REACH.contains(&reach.iter().copied().fold(0.0, f64::max)) {
+            true => features.to_vec(),
+            false => widened(&mut dataset.graph, features),
+        };
+    let design = Design::new(centred(dataset, &features, &summary.dense_means), sparse);
+    dataset.write_out(&design.nodes())?;
+    let space = Space::new(&mut dataset.graph, design);
+    dataset.keep(&space.squares)?;
+    let (variance, off_centre) = (summary.total_variance(), &summary.means[features.len()..]);
+    let scatter = summary.weight * (variance + dot(off_centre, off_centre));
+    // A distance that comes from products has half the digits.
+    let negligible = scatter * if sparse.is_empty() { 1e-28 } else { 1e-14 };
     let mut solver = Solver {
-        seeder: Seeder::new(dataset, points.clone(), training.weight, negligible, seed),
-        least_shift: options.number(&TOL).unwrap_or_default() * variance / reach.len() as f64,
-        most_iterations: options.count(&MAX_ITER).unwrap_or_default(),
-        scatter: found.iter().map(|column| column.weight * column.variance()).sum(),
+        seeder: Seeder::new(dataset, space.clone(), weight, negligible, settings.seed),
+        least_shift: settings.tolerance * variance / summary.means.len() as f64,
+        most_iterations: settings.most_iterations,
+        scatter,
         reach,
-        total_weight,
+        total_weight: summary.weight,
     };
-    let init = options.text(&INIT).unwrap_or_default();
-    let starts = options.count(&N_INIT).unwrap_or(if init == "random" { 10 } else { 1 });
-    let run = solver.best_of(starts, &init, count)?;
-    if run.unfilled > 0 {
-        let distinct = count - run.unfilled;
-        warnings.push(format!("kmeans found only {distinct} distinct points for n_clusters = {count}"));
-    } else if !run.converged {
-        warnings.push(format!("kmeans did not converge in {} iterations; raise max_iter or tol", run.iterations));
-    }
-
-    let uncentre = |centre: &Centre| centre.iter().zip(&means).map(|(x, mean)| mean.0 + (mean.1 + x)).collect();
-    let parameters = vec![
-        Parameter::matrix("cluster_centers", run.centres.iter().map(uncentre).collect()),
-        Parameter::scalar("n_iter", run.iterations as f64),
-    ];
-    let graph = &mut dataset.graph;
-    let nearest = graph.dense(Dense::unbiased(DenseKind::Nearest, run.centres), &points);
-    let squared = graph.cast(nearest[1], DataType::Float64);
-    Ok(Fitted {
-        outputs: vec![nearest[0], graph.add(Op::Call("sqrt".into()), &[squared], DataType::Float64)],
-        parameters,
-        converged: run.converged,
+    Ok(Clustering {
+        run: solver.best_of(settings.starts, &settings.init, settings.count)?,
+        space,
+        means: summary.dense_means,
     })
+}
+
+fn fit(training: &mut Training) -> Result<Fitted> {
+    let (settings, rows) = (Settings::of(training.options), training.dataset.rows());
+    let count = settings.count;
+    if rows < count {
+        refuse!("kmeans has {rows} rows, which is fewer than n_clusters = {count}");
+    }
+    let Clustering { run, space, means } =
+        cluster(training.dataset, training.features, training.sparse, training.weight, &settings)?;
+    if run.unfilled > 0 {
+        training
+            .warnings
+            .push(format!("kmeans found only {} distinct points for n_clusters = {count}", count - run.unfilled));
+    } else if !run.converged {
+        training.warn_of_no_convergence(run.iterations);
+    }
+    let mut centres = run.centres.clone();
+    centres
+        .iter_mut()
+        .for_each(|centre| centre.iter_mut().zip(&means).for_each(|(x, mean)| *x = mean.0 + (mean.1 + *x)));
+    let parameters =
+        vec![Parameter::matrix("cluster_centers", centres), Parameter::scalar("n_iter", run.iterations as f64)];
+    let graph = &mut training.dataset.graph;
+    let [nearest, squared] = space.nearest(graph, &run.centres);
+    let squared = graph.cast(squared, DataType::Float64);
+    Ok(Fitted { outputs: vec![nearest, graph.call("sqrt", &[squared])], parameters, converged: run.converged })
 }

@@ -1,22 +1,17 @@
 //! Chooses rows to serve as k-means centres.
 
-use arrow::array::{ArrayRef, AsArray};
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, Float64Type};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use warpframe_kernels::dataset::Dataset;
 use warpframe_kernels::passes::{Segment, SegmentSums};
-use warpframe_kernels::program::{Dense, DenseKind, NodeId, Op};
+use warpframe_kernels::program::{NodeId, Op};
 
+use super::space::{Centre, Space, floats};
 use crate::Result;
-
-pub(super) type Centre = Vec<f64>;
 
 pub(super) struct Seeder<'a> {
     pub dataset: &'a mut Dataset,
-    /// The centred features.
-    pub points: Vec<NodeId>,
+    pub space: Space,
     pub weight: Option<NodeId>,
     /// A sum of squared distances below this is rounding: every row lies on a centre.
     pub negligible: f64,
@@ -36,10 +31,6 @@ impl Odds {
     }
 }
 
-fn floats(array: &ArrayRef) -> Result<Vec<f64>> {
-    Ok(cast(array, &DataType::Float64)?.as_primitive::<Float64Type>().values().to_vec())
-}
-
 /// The position where the running sum of `values` passes `mark`, and how much of `mark` is left.
 fn locate(values: impl Iterator<Item = f64>, mut mark: f64) -> (usize, f64) {
     let mut found = (0, 0.0);
@@ -54,21 +45,12 @@ fn locate(values: impl Iterator<Item = f64>, mut mark: f64) -> (usize, f64) {
 }
 
 impl<'a> Seeder<'a> {
-    pub fn new(
-        dataset: &'a mut Dataset,
-        points: Vec<NodeId>,
-        weight: Option<NodeId>,
-        negligible: f64,
-        seed: u64,
-    ) -> Self {
-        Seeder { dataset, points, weight, negligible, random: ChaCha8Rng::seed_from_u64(seed) }
+    pub fn new(dataset: &'a mut Dataset, space: Space, weight: Option<NodeId>, negligible: f64, seed: u64) -> Self {
+        Seeder { dataset, space, weight, negligible, random: ChaCha8Rng::seed_from_u64(seed) }
     }
 
-    pub fn centres_at(&self, mut rows: Vec<usize>) -> Result<Vec<Centre>> {
-        rows.sort_unstable();
-        let columns = self.dataset.fetch(&self.points, &rows)?;
-        let columns: Vec<Vec<f64>> = columns.iter().map(floats).collect::<Result<_>>()?;
-        Ok((0..rows.len()).map(|row| columns.iter().map(|column| column[row]).collect()).collect())
+    pub fn centres_at(&self, rows: Vec<usize>) -> Result<Vec<Centre>> {
+        self.space.points_at(self.dataset, rows)
     }
 
     /// The odds for each of `values`, times `weight`.
@@ -108,14 +90,9 @@ impl<'a> Seeder<'a> {
         self.draw(&odds, count)
     }
 
-    /// Each row's squared distance from the nearest of `centres`.
-    pub fn distance_from(&mut self, centres: Vec<Centre>) -> NodeId {
-        self.dataset.graph.dense(Dense::unbiased(DenseKind::Nearest, centres), &self.points)[1]
-    }
-
     fn odds_by_distance(&mut self, centres: Vec<Centre>) -> Result<Odds> {
-        let distance = self.distance_from(centres);
-        self.dataset.keep(&[distance])?;
+        let real = self.space.real(&self.dataset.graph);
+        let distance = self.dataset.detached(1, real, |graph| vec![self.space.nearest(graph, &centres)[1]])?[0];
         Ok(self.odds(&[distance], self.weight)?.remove(0))
     }
 
@@ -141,12 +118,11 @@ impl<'a> Seeder<'a> {
         let mut odds = self.odds_by_distance(centres.clone())?;
         while centres.len() < count && odds.total() > self.negligible {
             let (closest, mut candidates) = (odds.factors[0], self.draw(&odds, trials)?);
-            let graph = &mut self.dataset.graph;
-            let real = graph.data_type(closest).clone();
-            let distances = graph.dense(Dense::unbiased(DenseKind::Distances, candidates.clone()), &self.points);
-            let if_chosen = |distance| graph.add(Op::Least, &[distance, closest], real.clone());
-            let if_chosen: Vec<NodeId> = distances.into_iter().map(if_chosen).collect();
-            self.dataset.keep(&if_chosen)?;
+            let real = self.space.real(&self.dataset.graph);
+            let if_chosen = self.dataset.detached(trials, real.clone(), |graph| {
+                let distances = self.space.distances(graph, &candidates);
+                distances.into_iter().map(|distance| graph.add(Op::Least, &[distance, closest], real.clone())).collect()
+            })?;
 
             let mut outcomes = self.odds(&if_chosen, self.weight)?;
             let best = (0..trials).min_by(|&a, &b| outcomes[a].total().total_cmp(&outcomes[b].total()));

@@ -1,146 +1,135 @@
-//! Ordinary least squares, from the Gram matrix of the features and the target.
-//!
-//! A Gram matrix squares the condition number. Where that would cost accuracy, a second pass
-//! measures the features again after the first has nearly orthogonalized them, which is as
-//! accurate as a QR decomposition.
+//! Least squares, with any penalty. Up to some thousands of dense features, one pass finds all that it needs.
 
-use arrow::datatypes::DataType;
-use faer::{Col, Mat};
-use warpframe_kernels::dataset::Dataset;
-use warpframe_kernels::program::{Dense, DenseKind, NodeId};
+use faer::{ColRef, Mat};
+use warpframe_kernels::program::DenseKind;
 
-use super::{FIT_INTERCEPT, intercept_at_zero, terms};
-use crate::features::{Feature, widened};
-use crate::linalg::{eigen, svd};
-use crate::model::Parameter;
-use crate::options::CATEGORICAL_FEATURES;
-use crate::registry::{Algorithm, Categories, Fitted, Task, Training};
-use crate::statistics::Spread;
-use crate::target::Target;
-use crate::{Result, refuse};
+use super::descent::Problem;
+use super::lbfgs::{Corner, Search};
+use super::regressors::squared_errors;
+use super::{ALPHA, FIT_INTERCEPT, MAX_ITER, Solution, TOL, max_iter, normal_equations};
+use crate::Result;
+use crate::features::widened;
+use crate::linalg::dot;
+use crate::options::{CATEGORICAL_FEATURES, Kind, OptionSpec, SEED};
+use crate::registry::{Algorithm, Fitted, Inputs, Task, Training};
+use crate::statistics::{MOST_COVARIANCE_FEATURES, Spread};
 
-/// Above this ratio of the least eigenvalue to the greatest, one pass leaves nine good digits.
-const WELL_CONDITIONED: f64 = 1e-6;
-/// An eigenvalue below this fraction of the greatest is rounding noise.
-const EIGENVALUE_NOISE: f64 = 1e-15;
+/// With a penalty, more features than this are solved sooner by iterating over the rows.
+const MOST_PENALIZED_FEATURES: usize = 2048;
+/// Iterations that read no rows cost little, so they go this much further than `tol`.
+const FINER: f64 = 1e-3;
 
-pub(crate) static LINEAR_REGRESSION: Algorithm = Algorithm {
+const POSITIVE: OptionSpec = OptionSpec::new(&["positive"], Kind::Flag(false), "Allow no coefficient below 0.");
+const L1_RATIO: OptionSpec =
+    OptionSpec::new(&["l1_ratio"], Kind::Fraction(Some(0.5)), "The share of the penalty that is L1.");
+
+pub(crate) const LINEAR_REGRESSION: Algorithm = Algorithm {
     names: &["linear_regression"],
-    about: "Ordinary least squares. Where features are collinear it gives the solution of least \
-            norm. Learns `coef` and `intercept`.",
+    about: "Ordinary least squares. Where dense features are collinear it gives the solution of least norm. It iterates only \
+            for `positive`, for sparse columns, and for thousands of features. Learns `coef` and `intercept`.",
     task: Task::Regressor,
-    options: &[FIT_INTERCEPT, CATEGORICAL_FEATURES],
-    categories: Categories::OneHot,
+    options: &[FIT_INTERCEPT, POSITIVE, max_iter(1000), TOL, CATEGORICAL_FEATURES],
+    inputs: Inputs::OrSparse,
     effort: 2.0,
-    fit,
+    fit: |training| fit(training, Penalty::default()),
 };
 
-fn fit(training: &mut Training) -> Result<Fitted> {
-    let Some(Target::Number(target)) = training.target else {
-        refuse!("linear_regression needs a numeric target");
-    };
-    let (dataset, weight) = (&mut *training.dataset, training.weight);
-    let intercept = training.options.flag(&FIT_INTERCEPT);
-    // Directions thinner than the data's own rounding are no directions.
-    let single = *dataset.graph.data_type(training.features[0].node) == DataType::Float32;
-    let thinnest = if single { 2e-7 } else { 1e-12 };
+pub(crate) const RIDGE: Algorithm = Algorithm {
+    names: &["ridge"],
+    about: "As `linear_regression`, but minimizes the summed squared errors plus alpha times the squared coefficients.",
+    options: &[ALPHA, FIT_INTERCEPT, POSITIVE, max_iter(1000), TOL, CATEGORICAL_FEATURES, SEED],
+    fit: |training| {
+        fit(training, Penalty { summed_l2: training.options.number(&ALPHA).unwrap_or_default(), ..Penalty::default() })
+    },
+    ..LINEAR_REGRESSION
+};
 
-    let features = widened(&mut dataset.graph, training.features);
-    let width = features.len();
-    let spread = Spread::measure(dataset, &[&features[..], std::slice::from_ref(target)].concat(), weight)?;
-    let terms = terms(dataset, &features, &spread.means, intercept);
-    let problem = Scaled::new(&spread.products(width + 1, intercept))?;
-    let coefficients = match problem.values[width - 1] > WELL_CONDITIONED * problem.values[0] {
-        true => problem.solve_directly(),
-        false => {
-            let products = problem.measure_rotated(dataset, &terms, target, weight, intercept)?;
-            problem.solve_with_least_norm(&products, thinnest)?
-        }
-    };
+pub(crate) const LASSO: Algorithm = Algorithm {
+    names: &["lasso"],
+    about: "Minimizes half the mean squared error plus alpha times the coefficients' sizes, which makes some exactly 0. Learns \
+            `coef`, `intercept` and `n_iter`.",
+    fit: |training| mixed(training, 1.0),
+    ..RIDGE
+};
 
-    let bias = if intercept { spread.mean(width) } else { 0.0 };
-    let at_zero = if intercept { intercept_at_zero(bias, &coefficients, &spread.means) } else { 0.0 };
-    let dense = Dense { kind: DenseKind::Linear, rows: vec![coefficients.clone()], bias: vec![bias] };
-    Ok(Fitted {
-        outputs: dataset.graph.dense(dense, &terms),
-        parameters: vec![Parameter::by_feature("coef", coefficients), Parameter::scalar("intercept", at_zero)],
-        converged: true,
-    })
+pub(crate) const ELASTIC_NET: Algorithm = Algorithm {
+    names: &["elastic_net"],
+    about: "As `lasso`, with a mix of the coefficients' sizes and half their squares as the penalty.",
+    options: &[ALPHA, L1_RATIO, FIT_INTERCEPT, POSITIVE, max_iter(1000), TOL, CATEGORICAL_FEATURES, SEED],
+    fit: |training| mixed(training, training.options.number(&L1_RATIO).unwrap_or_default()),
+    ..RIDGE
+};
+
+/// What the coefficients' sizes and half their squares cost beside half the mean squared error.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Penalty {
+    pub l1: f64,
+    pub l2: f64,
+    /// Beside half the sum.
+    pub summed_l2: f64,
 }
 
-/// The problem with every feature scaled to size 1.
-struct Scaled {
-    sizes: Vec<f64>,
-    /// The eigenvalues and eigenvectors of the scaled features' products.
-    values: Vec<f64>,
-    vectors: Mat<f64>,
-    with_target: Col<f64>,
+impl Penalty {
+    fn l2_for(self, total_weight: f64) -> f64 {
+        self.l2 + self.summed_l2 / total_weight
+    }
 }
 
-impl Scaled {
-    /// `products` has the target last.
-    fn new(products: &Mat<f64>) -> Result<Scaled> {
-        let width = products.ncols() - 1;
-        let size = |j: usize| if products[(j, j)] > 0.0 { products[(j, j)].sqrt() } else { 1.0 };
-        let sizes: Vec<f64> = (0..width).map(size).collect();
-        let scaled = Mat::from_fn(width, width, |a, b| products[(a, b)] / sizes[a] / sizes[b]);
-        let (values, vectors) = eigen(scaled.as_ref())?;
-        Ok(Scaled { with_target: Col::from_fn(width, |j| products[(j, width)] / sizes[j]), sizes, values, vectors })
+fn mixed(training: &mut Training, l1_share: f64) -> Result<Fitted> {
+    let alpha = training.options.number(&ALPHA).unwrap_or_default();
+    fit(training, Penalty { l1: alpha * l1_share, l2: alpha * (1.0 - l1_share), summed_l2: 0.0 })
+}
+
+pub(super) fn fit(training: &mut Training, penalty: Penalty) -> Result<Fitted> {
+    let most = if penalty == Penalty::default() { MOST_COVARIANCE_FEATURES - 1 } else { MOST_PENALIZED_FEATURES };
+    let solution = if training.sparse.is_empty() && training.features.len() <= most {
+        by_products(training, penalty)?
+    } else {
+        let ((problem, weight), is_positive) = (squared_errors(training)?, training.options.flag(&POSITIVE));
+        Problem { l1: 2.0 * weight * penalty.l1, l2: 2.0 * weight * penalty.l2_for(weight), is_positive, ..problem }
+            .solve(training)?
+    };
+    Ok(solution.fitted(training, DenseKind::Linear, None))
+}
+
+fn by_products(training: &mut Training, penalty: Penalty) -> Result<Solution> {
+    let (width, options) = (training.features.len(), training.options);
+    let (columns, is_centred) = (
+        [widened(&mut training.dataset.graph, training.features), vec![training.number()?.clone()]].concat(),
+        options.flag(&FIT_INTERCEPT),
+    );
+    let spread = Spread::measure(training.dataset, &columns, training.weight)?;
+    let (mut products, l2) = (spread.products(width + 1, is_centred), penalty.l2_for(spread.scatter.weight));
+    (0..width).for_each(|feature| products[(feature, feature)] += l2);
+    let bias = vec![if is_centred { spread.mean(width) } else { 0.0 }];
+    let mut solution =
+        Solution { rows: Vec::new(), bias, means: spread.means[..width].to_vec(), iterations: None, converged: true };
+    if penalty.l1 == 0.0 && !options.flag(&POSITIVE) {
+        solution.rows.push(normal_equations::solve(training, &columns, &solution.means, &products, l2)?);
+        return Ok(solution);
     }
 
-    fn unscaled(&self, solution: &Col<f64>) -> Col<f64> {
-        Col::from_fn(self.sizes.len(), |j| solution[j] / self.sizes[j])
-    }
-
-    fn solve_directly(&self) -> Vec<f64> {
-        let along = self.vectors.transpose() * &self.with_target;
-        let solution = &self.vectors * Col::from_fn(along.nrows(), |k| along[k] / self.values[k]);
-        self.unscaled(&solution).iter().copied().collect()
-    }
-
-    /// How far the features reach along eigenvector `k`, as far as the first pass could tell.
-    fn extent(&self, k: usize) -> f64 {
-        self.values[k].max(EIGENVALUE_NOISE * self.values[0].max(1.0)).sqrt()
-    }
-
-    /// The products of the features along each eigenvector, divided by its extent; and the target.
-    fn measure_rotated(
-        &self,
-        dataset: &mut Dataset,
-        terms: &[NodeId],
-        target: &Feature,
-        weight: Option<NodeId>,
-        intercept: bool,
-    ) -> Result<Mat<f64>> {
-        let width = terms.len();
-        let row = |k| (0..width).map(|j| self.vectors[(j, k)] / self.sizes[j] / self.extent(k)).collect();
-        let rotation = Dense::unbiased(DenseKind::Linear, (0..width).map(row).collect());
-        let feature = |node| Feature { name: "rotated feature".into(), node };
-        let rotated = dataset.graph.dense(rotation, terms).into_iter().map(feature);
-        let columns: Vec<Feature> = rotated.chain([target.clone()]).collect();
-        Ok(Spread::measure(dataset, &columns, weight)?.products(width + 1, intercept))
-    }
-
-    fn solve_with_least_norm(&self, products: &Mat<f64>, thinnest: f64) -> Result<Vec<f64>> {
-        let width = self.sizes.len();
-        // The scaled features are Q R, for orthonormal Q, and `reached` is the target in Q's terms.
-        let (values, vectors) = eigen(products.submatrix(0, 0, width, width))?;
-        let root = |k: usize| if values[k] > 1e2 * EIGENVALUE_NOISE * values[0] { values[k].sqrt() } else { 0.0 };
-        let r =
-            Mat::from_fn(width, width, |k, j| root(k) * vectors[(j, k)] * self.extent(j)) * self.vectors.transpose();
-        let along = vectors.transpose() * products.col(width).subrows(0, width);
-        let reached = Col::from_fn(width, |k| if root(k) > 0.0 { along[k] / root(k) } else { 0.0 });
-
-        let (u, singular, v) = svd(r.as_ref())?;
-        let rank = singular.iter().filter(|&&value| value > thinnest * singular[0]).count();
-        let along = u.transpose() * reached;
-        let mut solution = self.unscaled(&(v.subcols(0, rank) * Col::from_fn(rank, |k| along[k] / singular[k])));
-        if rank < width {
-            // The norm that must be least is that of the unscaled coefficients.
-            let free = Mat::from_fn(width, width - rank, |j, k| v[(j, rank + k)] / self.sizes[j]);
-            let basis = free.qr().compute_thin_Q();
-            solution -= &basis * (basis.transpose() * &solution);
-        }
-        Ok(solution.iter().copied().collect())
-    }
+    // The features and the target are scaled to size 1.
+    let sizes =
+        Vec::from_iter((0..=width).map(|at| if products[(at, at)] > 0.0 { products[(at, at)].sqrt() } else { 1.0 }));
+    let scaled = Mat::from_fn(width + 1, width + 1, |a, b| products[(a, b)] / sizes[a] / sizes[b]);
+    let smooth = |position: &[f64]| {
+        let with_target = [position, &[-1.0]].concat();
+        let mut gradient = Vec::from_iter((&scaled * ColRef::from_slice(&with_target)).iter().copied());
+        let value = dot(&gradient, &with_target) / 2.0;
+        gradient.pop();
+        Ok((value, gradient))
+    };
+    let corners =
+        sizes[..width].iter().map(|size| Corner::new(penalty.l1 / size / sizes[width], options.flag(&POSITIVE)));
+    let (mut search, tolerance) =
+        (Search::from_zero(width, corners.collect()), options.number(&TOL).unwrap_or_default());
+    search.minimize(
+        smooth,
+        options.count(&MAX_ITER).unwrap_or_default(),
+        tolerance * FINER,
+        &training.dataset.watch,
+    )?;
+    solution.rows.push(search.position.iter().zip(&sizes).map(|(x, size)| x / size * sizes[width]).collect());
+    Ok(Solution { iterations: Some(search.iterations), converged: search.steepest <= tolerance, ..solution })
 }

@@ -1,32 +1,81 @@
 //! Linear models.
 
+mod classifiers;
+mod coordinates;
+mod descent;
 mod lbfgs;
 mod least_squares;
-mod logistic;
+mod normal_equations;
+mod regressors;
 
-pub(crate) use least_squares::LINEAR_REGRESSION;
-pub(crate) use logistic::LOGISTIC_REGRESSION;
-use warpframe_kernels::dataset::Dataset;
-use warpframe_kernels::program::NodeId;
+pub(crate) use classifiers::{LINEAR_SVC, LOGISTIC_REGRESSION};
+pub(crate) use least_squares::{ELASTIC_NET, LASSO, LINEAR_REGRESSION, RIDGE};
+pub(crate) use regressors::{GAMMA_REGRESSOR, LINEAR_SVR, POISSON_REGRESSOR, TWEEDIE_REGRESSOR};
+use warpframe_kernels::program::{Dense, DenseKind};
 
-use crate::features::Feature;
+use crate::design::Design;
+use crate::features::widened;
+use crate::model::Parameter;
 use crate::options::{Kind, OptionSpec};
-use crate::statistics::centred;
+use crate::registry::{Fitted, Training};
+use crate::statistics::terms;
 
-const FIT_INTERCEPT: OptionSpec =
-    OptionSpec { names: &["fit_intercept"], kind: Kind::Flag(true), about: "Learn a constant term." };
+/// The width over which the corner of a hinge or of an absolute error is rounded, in units of the target.
+const CORNER_ROUNDING: f64 = 1e-3;
 
-/// What the coefficients multiply. With an intercept the features are centred, so that values far
-/// from 0 cancel nothing.
-fn terms(dataset: &mut Dataset, features: &[Feature], means: &[(f64, f64)], intercept: bool) -> Vec<NodeId> {
-    if intercept {
-        return centred(dataset, features, means);
-    }
-    let pairs = features.iter().zip(means);
-    pairs.map(|(feature, mean)| feature.filled(&mut dataset.graph, mean.0)).collect()
+const FIT_INTERCEPT: OptionSpec = OptionSpec::new(&["fit_intercept"], Kind::Flag(true), "Learn a constant term.");
+const C: OptionSpec = OptionSpec::new(&["c"], Kind::Positive(1.0), "The inverse of the penalty's strength.");
+const ALPHA: OptionSpec = OptionSpec::new(&["alpha"], Kind::NotNegative(1.0), "The penalty's strength.");
+const TOL: OptionSpec = OptionSpec::new(
+    &["tol"],
+    Kind::NotNegative(1e-4),
+    "Stop when no entry of the gradient, for whitened features, is larger.",
+);
+const MAX_ITER: OptionSpec = max_iter(100);
+
+const fn max_iter(default: i64) -> OptionSpec {
+    OptionSpec::new(&["max_iter"], Kind::Count { least: 1, default: Some(default) }, "The most L-BFGS iterations.")
 }
 
-/// The intercept for uncentred features, given the one for centred features.
-fn intercept_at_zero(bias: f64, coefficients: &[f64], means: &[(f64, f64)]) -> f64 {
-    bias - coefficients.iter().zip(means).map(|(c, mean)| c * mean.0).sum::<f64>()
+/// Each margin's coefficients and bias. With an intercept, that is for dense features less their means.
+struct Solution {
+    rows: Vec<Vec<f64>>,
+    bias: Vec<f64>,
+    means: Vec<(f64, f64)>,
+    iterations: Option<usize>,
+    converged: bool,
+}
+
+impl Solution {
+    /// For a single margin of two classes, `positive` is the one that it speaks for.
+    fn fitted(self, training: &mut Training, kind: DenseKind, positive: Option<usize>) -> Fitted {
+        let (Solution { mut rows, mut bias, means, iterations, converged }, is_centred) =
+            (self, training.options.flag(&FIT_INTERCEPT));
+        if !converged {
+            training.warn_of_no_convergence(iterations.unwrap_or_default());
+        }
+        let at_origin = |(row, bias): (&Vec<f64>, &f64)| match is_centred {
+            true => bias - row.iter().zip(&means).map(|(coefficient, mean)| coefficient * mean.0).sum::<f64>(),
+            false => 0.0,
+        };
+        let intercepts = Vec::from_iter(rows.iter().zip(&bias).map(at_origin));
+        let mut parameters = match kind {
+            DenseKind::Linear => {
+                vec![Parameter::by_feature("coef", rows[0].clone()), Parameter::scalar("intercept", intercepts[0])]
+            }
+            _ => vec![Parameter::matrix("coef", rows.clone()), Parameter::by_index("intercept", intercepts)],
+        };
+        parameters.extend(iterations.map(|count| Parameter::scalar("n_iter", count as f64)));
+        if let Some(class) = positive {
+            rows.insert(1 - class, vec![0.0; training.width()]);
+            bias.insert(1 - class, 0.0);
+        }
+        let wide = widened(&mut training.dataset.graph, training.features);
+        let design = Design::new(terms(training.dataset, &wide, &means, is_centred), training.sparse);
+        Fitted {
+            outputs: design.outputs(&mut training.dataset.graph, Dense { kind, rows, bias }),
+            parameters,
+            converged,
+        }
+    }
 }

@@ -13,8 +13,8 @@ use super::{CLASS_WEIGHT, MAX_BIN, N_ESTIMATORS, shares};
 use crate::linalg::add_scaled;
 use crate::model::Parameter;
 use crate::options::{CATEGORICAL_FEATURES, Kind, OptionSpec, Options, POS_LABEL, SEED};
-use crate::registry::{Algorithm, Categories, Fitted, Task, Training};
-use crate::target::Target;
+use crate::registry::{Algorithm, Fitted, Inputs, Task, Training};
+use crate::target::{Target, weigh_classes};
 use crate::{Result, refuse};
 
 /// A Poisson leaf moves the log of the rate by at most this, before the learning rate.
@@ -86,7 +86,7 @@ pub(crate) static GRADIENT_BOOSTING_CLASSIFIER: Algorithm = Algorithm {
             `feature_importances`, the shares of the total gain, and `n_estimators`, the rounds kept.",
     task: Task::Classifier,
     options: options!(CLASS_WEIGHT, SCALE_POS_WEIGHT, POS_LABEL),
-    categories: Categories::Numbered,
+    inputs: Inputs::Numbered,
     effort: 200.0,
     fit,
 };
@@ -115,7 +115,7 @@ fn objective(training: &mut Training) -> Result<Objective> {
     let target = match training.target {
         Some(Target::Number(target)) => target,
         Some(Target::Classes(classes)) => {
-            let logs: Vec<f64> = rows::weigh_classes(training, classes, Some(&SCALE_POS_WEIGHT))?
+            let logs: Vec<f64> = weigh_classes(training, classes, Some(&SCALE_POS_WEIGHT))?
                 .into_iter()
                 .map(|total| total.max(1e-300).ln())
                 .collect();

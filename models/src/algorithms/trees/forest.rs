@@ -12,8 +12,8 @@ use super::{CLASS_WEIGHT, MAX_BIN, N_ESTIMATORS, portion, shares};
 use crate::linalg::add_scaled;
 use crate::model::Parameter;
 use crate::options::{CATEGORICAL_FEATURES, Kind, OptionSpec, POS_LABEL, SEED};
-use crate::registry::{Algorithm, Categories, Fitted, Task, Training};
-use crate::target::Target;
+use crate::registry::{Algorithm, Fitted, Inputs, Task, Training};
+use crate::target::{Target, weigh_classes};
 use crate::{Result, refuse};
 
 const CRITERION: OptionSpec = OptionSpec::new(
@@ -69,7 +69,7 @@ pub(crate) static RANDOM_FOREST_CLASSIFIER: Algorithm = Algorithm {
     about: "Averages the class shares of trees grown on random rows and features. Learns `feature_importances`.",
     task: Task::Classifier,
     options: options!(N_ESTIMATORS, CRITERION, SQRT_FEATURES, BOOTSTRAP, MAX_SAMPLES, CLASS_WEIGHT, POS_LABEL),
-    categories: Categories::Numbered,
+    inputs: Inputs::Numbered,
     effort: 300.0,
     fit,
 };
@@ -119,7 +119,7 @@ fn fit(training: &mut Training) -> Result<Fitted> {
     // Gini's impurity of two classes is twice the variance of one's indicator, which needs one channel.
     let (loss, link, classes, (centre, target)) = match training.target {
         Some(Target::Classes(classes)) => {
-            rows::weigh_classes(training, classes, None)?;
+            weigh_classes(training, classes, None)?;
             let loss = if classes.positive.is_some() && !by_entropy { Loss::Squared } else { Loss::Votes };
             let link = classes.positive.map_or(Link::Shares, |positive| Link::Share { positive });
             (loss, link, classes.texts.len(), (0.0, rows::class_target(training.dataset, classes)))

@@ -16,7 +16,7 @@ use super::link::Link;
 use super::{N_ESTIMATORS, portion, rows};
 use crate::model::Parameter;
 use crate::options::{CATEGORICAL_FEATURES, COLUMNS, EXCLUDE, Kind, OptionSpec, SEED, Value};
-use crate::registry::{Algorithm, Categories, Fitted, Task, Training};
+use crate::registry::{Algorithm, Fitted, Inputs, Task, Training};
 use crate::statistics::moments;
 use crate::{Error, Result, refuse};
 
@@ -41,7 +41,7 @@ pub(crate) static ISOLATION_FOREST: Algorithm = Algorithm {
             Learns `offset` and `max_samples`.",
     task: Task::Detector,
     options: &[N_ESTIMATORS, MAX_SAMPLES, MAX_FEATURES, CONTAMINATION, CATEGORICAL_FEATURES, COLUMNS, EXCLUDE, SEED],
-    categories: Categories::Numbered,
+    inputs: Inputs::Numbered,
     effort: 10.0,
     fit,
 };

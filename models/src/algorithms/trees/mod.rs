@@ -15,7 +15,7 @@ pub(crate) use forest::{
 };
 pub(crate) use isolation::ISOLATION_FOREST;
 
-use crate::options::{Kind, OptionSpec, Value};
+use crate::options::{CLASS_WEIGHT, Kind, OptionSpec, Value};
 use crate::{Result, refuse};
 
 const N_ESTIMATORS: OptionSpec = OptionSpec::new(
@@ -28,12 +28,6 @@ const MAX_BIN: OptionSpec = OptionSpec::new(
     Kind::Between { least: 2, most: 256, default: Some(256) },
     "Into how many quantiles a feature is cut, counting one for missing values.",
 );
-const CLASS_WEIGHT: OptionSpec = OptionSpec::new(
-    &["class_weight"],
-    Kind::ClassWeights,
-    "What each class's rows are multiplied by. 'balanced' gives every class the same total.",
-);
-
 /// How many of `total` a value of [`Kind::Portion`] means.
 fn portion(value: &Value, total: usize, option: &str) -> Result<usize> {
     let count = match value {

@@ -1,17 +1,15 @@
 //! Prepares what every tree learner needs: weights, a centred target, and the binned rows.
 
-use std::sync::Arc;
-
-use arrow::array::{AsArray, Float64Array};
+use arrow::array::AsArray;
 use arrow::datatypes::{DataType, Float64Type};
 use warpframe_kernels::dataset::Dataset;
 use warpframe_kernels::passes::ColumnMoments;
-use warpframe_kernels::program::{Arithmetic, Constant, NodeId, Op};
+use warpframe_kernels::program::{NodeId, Op};
 use warpframe_kernels::trees::{Binning, MISSING_BIN, TreeRows};
 
-use super::{CLASS_WEIGHT, MAX_BIN, cuts};
+use super::{MAX_BIN, cuts};
 use crate::features::{Feature, nodes};
-use crate::options::{OptionSpec, Value};
+
 use crate::registry::Training;
 use crate::statistics::moments;
 use crate::target::Classes;
@@ -98,47 +96,4 @@ pub(super) fn class_target(dataset: &mut Dataset, classes: &Classes) -> NodeId {
     classes.positive.map_or(classes.node, |class| {
         dataset.graph.add(Op::Indicator(Some(class as i32)), &[classes.node], DataType::Float32)
     })
-}
-
-/// Multiplies the rows' weights by those of their classes, and returns each class's total.
-pub(super) fn weigh_classes(
-    training: &mut Training,
-    classes: &Classes,
-    positive_factor: Option<&OptionSpec>,
-) -> Result<Vec<f64>> {
-    let Training { dataset, options, .. } = training;
-    let indicator = |class: usize| Feature {
-        name: "class".into(),
-        node: dataset.graph.add(Op::Indicator(Some(class as i32)), &[classes.node], DataType::Float32),
-    };
-    let indicators: Vec<Feature> = (0..classes.texts.len()).map(indicator).collect();
-    let totals: Vec<f64> = moments(dataset, &indicators, training.weight)?.iter().map(ColumnMoments::total).collect();
-    let mut factors = vec![1.0; totals.len()];
-    match options.get(&CLASS_WEIGHT) {
-        Value::Text(_) => {
-            factors = totals.iter().map(|total| totals.iter().sum::<f64>() / totals.len() as f64 / total).collect()
-        }
-        Value::List(pairs) => {
-            for (label, factor) in pairs.iter().filter_map(Value::as_labelled_number) {
-                match classes.texts.iter().position(|text| text == label) {
-                    Some(class) => factors[class] = factor,
-                    None => refuse!("class_weight names '{label}', and the classes are {}", classes.texts.join(", ")),
-                }
-            }
-        }
-        _ => {}
-    }
-    match (classes.positive, positive_factor.and_then(|option| options.number(option)).filter(|&factor| factor != 1.0))
-    {
-        (Some(class), Some(factor)) => factors[class] *= factor,
-        (None, Some(_)) => refuse!("scale_pos_weight needs two classes; use class_weight"),
-        _ => {}
-    }
-    if factors.iter().any(|&factor| factor != 1.0) {
-        let (graph, table) = (&mut dataset.graph, Constant(Arc::new(Float64Array::from(factors.clone()))));
-        let factor = graph.add(Op::Pick(table), &[classes.node], DataType::Float64);
-        let times = |weight| graph.add(Op::Arithmetic(Arithmetic::Multiply), &[weight, factor], DataType::Float64);
-        training.weight = Some(training.weight.map_or(factor, times));
-    }
-    Ok(totals.iter().zip(factors).map(|(total, factor)| total * factor).collect())
 }

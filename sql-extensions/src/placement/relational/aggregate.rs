@@ -1,13 +1,17 @@
 //! Lowers GROUP BY.
 
+use std::sync::Arc;
+
 use datafusion::arrow::datatypes::DataType::{self, Decimal128, Float32, Float64, Int64, UInt64};
 use datafusion::common::ScalarValue;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_expr::expressions::Literal;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateInputMode};
 use warpframe_kernels::relational::{Aggregation, Function, Measure};
+use warpframe_models::metrics::Form;
 
 use super::{Expr, Lowered, Values, listed};
+use crate::aggregates::MetricFunction;
 use crate::expressions::Unlowerable;
 use crate::operators::{Relational, Rows, Work};
 
@@ -67,9 +71,14 @@ pub(super) fn lower(stage: &AggregateExec) -> Lowered<Relational> {
     let mut values = Values::new(&schema);
     keys.iter().try_for_each(|(key, _)| values.key(key).map(drop))?;
     for (call, filter) in stage.aggr_expr().iter().zip(stage.filter_expr()) {
-        let (function, arguments) = function(call, &values)?;
+        let metric = call.fun().inner().downcast_ref::<MetricFunction>().map(|metric| &metric.judgement);
+        let (function, arguments) = match metric.map(|judgement| judgement.metric.form) {
+            Some(Form::Scores(scoring)) => (Function::Scored(scoring), call.expressions()),
+            Some(_) => (Function::Judged, call.expressions()),
+            None => function(call, &values)?,
+        };
         let argument = |argument: &Expr| {
-            let value = values.lower(argument)?;
+            let value = if metric.is_some() { values.comparable(argument)? } else { values.lower(argument)? };
             values.filtered(value, filter.as_ref()).map(|value| values.output(value))
         };
         let arguments = arguments.iter().map(argument).collect::<Lowered<_>>()?;
@@ -78,6 +87,7 @@ pub(super) fn lower(stage: &AggregateExec) -> Lowered<Relational> {
             arguments,
             distinct: call.is_distinct(),
             returns: call.field().data_type().clone(),
+            judge: metric.map(|judgement| Arc::new(judgement.clone()) as _),
         });
     }
     let details = format!(

@@ -62,8 +62,12 @@ impl<'a> Values<'a> {
         self.outputs.len() - 1
     }
 
-    /// A key for equality, under which the two zeros of a float are one.
     fn key(&mut self, expr: &Expr) -> Lowered<usize> {
+        self.comparable(expr).map(|key| self.output(key))
+    }
+
+    /// A value for equality, under which the two zeros of a float are one.
+    fn comparable(&mut self, expr: &Expr) -> Lowered<NodeId> {
         let mut key = self.lower(expr)?;
         let data_type = self.graph.data_type(key).clone();
         if data_type.is_floating() {
@@ -71,7 +75,7 @@ impl<'a> Values<'a> {
             let zero = self.graph.cast(zero, data_type.clone());
             key = self.graph.add(Op::Arithmetic(Arithmetic::Add), &[key, zero], data_type);
         }
-        Ok(self.output(key))
+        Ok(key)
     }
 
     fn sort_key(&mut self, key: &PhysicalSortExpr) -> Lowered<SortKey> {

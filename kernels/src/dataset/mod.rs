@@ -1,11 +1,14 @@
 //! The rows that a solver sees. It names values by the nodes of a graph, sends a [`Pass`], and
 //! gets the merged result; where the rows are and how they are split is this module's business.
 
+mod whole;
+
 use std::any::Any;
 
 use arrow::array::{Array, ArrayRef, new_empty_array};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::concat;
+use arrow::datatypes::DataType;
 use rayon::prelude::*;
 
 use crate::column::Batch;
@@ -65,6 +68,60 @@ impl Dataset {
         self.shards.iter().map(|shard| shard.batch.rows).sum()
     }
 
+    /// The same rows and graph, to go another way with. It shares their memory.
+    pub fn fork(&self) -> Dataset {
+        Dataset {
+            graph: self.graph.clone(),
+            runtime: self.runtime.clone(),
+            shards: self.shards.iter().map(|shard| Shard { batch: shard.batch.clone(), workspace: None }).collect(),
+            resident: self.resident.clone(),
+            width: self.width,
+            last_reads: None,
+            watch: self.watch.clone(),
+        }
+    }
+
+    /// Forgets the nodes that `work` adds, and frees those of them that it keeps.
+    pub fn scratch<T>(&mut self, work: impl FnOnce(&mut Dataset) -> T) -> T {
+        let (nodes, last_reads) = (self.graph.len(), self.last_reads.take());
+        let outcome = work(self);
+        let added = Vec::from_iter(self.resident.keys().copied().filter(|node| node.index() >= nodes));
+        added.into_iter().for_each(|node| self.release(node));
+        self.graph.truncate(nodes);
+        self.last_reads = last_reads;
+        outcome
+    }
+
+    /// Keeps the nodes that `work` adds and returns, and forgets how they are computed. They must not reach a stored program.
+    pub fn detached(
+        &mut self,
+        count: usize,
+        of: DataType,
+        work: impl FnOnce(&mut Graph) -> Vec<NodeId>,
+    ) -> Result<Vec<NodeId>> {
+        let kept = Vec::from_iter((0..count).map(|_| self.graph.input(usize::MAX, of.clone())));
+        self.scratch(|dataset| {
+            let computed = work(&mut dataset.graph);
+            dataset.keep(&computed)?;
+            kept.iter().zip(computed).try_for_each(|(&node, other)| dataset.stand_in(node, other))
+        })?;
+        Ok(kept)
+    }
+
+    /// From now on `node` has the values of `other`, whatever the graph says.
+    pub fn stand_in(&mut self, node: NodeId, other: NodeId) -> Result<()> {
+        let column = self.column(other)?;
+        self.resident.remove(&other);
+        self.resident.insert(node, column);
+        Ok(())
+    }
+
+    /// The values of `nodes`, as a batch for each shard.
+    pub fn batches(&mut self, nodes: &[NodeId]) -> Result<Vec<Batch>> {
+        let program = self.program(nodes);
+        self.each_shard(|runtime, shard| program.run(runtime, &shard.batch))
+    }
+
     pub(crate) fn runtime(&self) -> &Runtime {
         &self.runtime
     }
@@ -109,7 +166,11 @@ impl Dataset {
         if self.runtime.device.is_gpu() {
             // Every pass would have to make columns of these anyway.
             self.keep(&self.nearest(nodes, |graph, id| {
-                graph.is_on_host(id) || matches!(graph[id].op, Op::Output(_) | Op::Category(_) | Op::Element { .. })
+                graph.is_on_host(id)
+                    || matches!(
+                        graph[id].op,
+                        Op::Output(_) | Op::Category(_) | Op::Element { .. } | Op::Terms(_) | Op::OneHot(_)
+                    )
             }))?;
         }
         let weight = weight.map(|weight| self.column(weight)).transpose()?;
@@ -119,6 +180,11 @@ impl Dataset {
     /// Promises that from now on, only the nodes last settled or written out, and these, will be read.
     pub fn begin_last_fit(&mut self, also_read: Vec<NodeId>) {
         self.last_reads = Some(also_read);
+    }
+
+    /// Adds to that promise.
+    pub fn also_read(&mut self, node: NodeId) {
+        self.last_reads.iter_mut().for_each(|reads| reads.push(node));
     }
 
     /// Prepares for many passes over `nodes`: keeps whatever costs more to compute than to read.
@@ -148,7 +214,12 @@ impl Dataset {
         kept.extend(self.kept_inputs(also_read));
         kept.sort_unstable();
         kept.dedup();
-        let program = self.program(&kept);
+        self.keep_only(&kept)
+    }
+
+    /// Computes distinct nodes, and gives up all other columns.
+    pub fn keep_only(&mut self, kept: &[NodeId]) -> Result<()> {
+        let program = self.program(kept);
         self.each_shard(|runtime, shard| {
             shard.batch = program.run(runtime, &shard.batch)?;
             Ok(())

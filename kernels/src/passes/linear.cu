@@ -1,4 +1,4 @@
-// Log loss and gradient in one trip through memory. A block takes 128 rows at a time, and its warps share
+// A loss and its gradient in one trip through memory. A block takes 128 rows at a time, and its warps share
 // the features: first each sums its part of the margins; then a thread for each row turns them into
 // residuals; then each warp reads its features again, from cache, and multiplies them by the residuals.
 // A feature's sum belongs to one warp, so it is added to without atomics and in a fixed order.
@@ -12,7 +12,9 @@ struct alignas(TILE == 1 ? sizeof(Real) : 16) Tile {
     Real at[TILE];
 };
 
-// Each turns a row's margins, which lie TILE_ROWS apart, into probability less truth, and returns its loss.
+enum Loss { Log, Hinge, Distance, Tweedie };
+
+// Each turns a row's margins, which lie TILE_ROWS apart, into the weighted derivatives by them, and returns its loss.
 INLINE Real binary(Real* margin, int truth, Real weight) {
     Real sign = truth == 1 ? -1 : 1, against = sign * *margin, small = exp(-fabs(against));
     *margin = weight * sign * (against > 0 ? 1 : small) / (1 + small);
@@ -32,9 +34,32 @@ INLINE Real multinomial(Real* margins, int classes, int truth, Real weight) {
     return behind + log1p((own - 1) + others);
 }
 
+// `number` is what is free or the power. A rounding of 0 stands for the square.
+INLINE f64 each_alone(Real* margins, int count, f64 target, f64 weight, f64 number, f64 rounding) {
+    f64 loss = 0;
+    for (int c = 0; c < count; c++) {
+        f64 margin = margins[c * TILE_ROWS], slope;
+        if (LOSS == Tweedie) {
+            f64 lower = 1 - number, upper = 2 - number, low = exp(lower * margin), high = exp(upper * margin);
+            loss += (upper == 0 ? margin : high / upper) - target * (lower == 0 ? margin : low / lower);
+            slope = high - target * low;
+        } else {
+            f64 sign = (LOSS == Hinge ? target == c + (count == 1) : margin < target) ? -1 : 1;
+            f64 excess = fmax(LOSS == Hinge ? 1 + sign * margin : fabs(margin - target) - number, 0.0);
+            slope = rounding == 0 ? 2 * excess : fmin(excess / rounding, 1.0);
+            loss += rounding == 0 ? excess * excess : slope * (excess - slope * rounding / 2);
+            slope *= sign;
+        }
+        margins[c * TILE_ROWS] = weight * slope;
+    }
+    return loss;
+}
+
+// With sparse columns, `exchange` brings their part of each margin, and takes the residual back.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    log_loss(u64* program, i64 rows, const i32* __restrict__ truths, const f64* __restrict__ weights,
-             const Tile* __restrict__ matrix, i64 margin_count, Real* all_residuals, f64* partials) {
+    linear_loss(u64* program, i64 rows, const void* __restrict__ targets, const f64* __restrict__ weights,
+                const Tile* __restrict__ matrix, i64 margin_count, f64 number, f64 rounding, f64* exchange,
+                Real* all_residuals, f64* partials) {
     extern __shared__ __align__(16) u8 workspace[];
     __shared__ Quad<Real> parts[TILE][WARPS][WARP];
     __shared__ f64 losses[WARPS];
@@ -51,7 +76,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (i64 first = i64(blockIdx.x) * TILE_ROWS; first < rows; first += i64(gridDim.x) * TILE_ROWS) {
         Rows mine(first + 4 * lane_id(), rows);
         bool has_row = threadIdx.x < TILE_ROWS && first + threadIdx.x < rows;
-        int truth = has_row ? truths[first + threadIdx.x] : 0;
+        i64 row = has_row ? first + threadIdx.x : 0;
+        int truth = has_row && LOSS <= Hinge ? static_cast<const i32*>(targets)[row] : 0;
+        f64 target = has_row && LOSS > Hinge ? static_cast<const f64*>(targets)[row] : truth;
         f64 weight = WEIGHTED && has_row ? weights[first + threadIdx.x] : 1;
 
         for (int base = 0; base < margins; base += TILE) {
@@ -80,7 +107,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         }
         if (has_row) {
             Real* own = residuals + threadIdx.x;
-            loss += weight * (TILE == 1 ? binary(own, truth, weight) : multinomial(own, margins, truth, weight));
+            for (int c = 0; HAS_SPARSE && c < margins; c++) own[c * TILE_ROWS] += exchange[c * rows + row];
+            if constexpr (LOSS == Log)
+                loss += weight * (TILE == 1 ? binary(own, truth, weight) : multinomial(own, margins, truth, weight));
+            else
+                loss += weight * each_alone(own, margins, target, weight, number, rounding);
+            for (int c = 0; HAS_SPARSE && c < margins; c++) exchange[c * rows + row] = own[c * TILE_ROWS];
         }
         __syncthreads();
 

@@ -1,0 +1,118 @@
+//! Weighted sums of features for each of some numbered groups, such as classes or categories.
+
+use arrow::array::AsArray;
+use arrow::datatypes::Int32Type;
+use serde::{Deserialize, Serialize};
+
+use super::{Block, Features, Partial, Pass, add_to};
+use crate::Result;
+use crate::dataset::Shard;
+use crate::gpu::Gpu;
+use crate::program::Functions;
+use crate::relational::{Site, sums_by_number};
+use crate::simd::{LANES, Real, sum_lanes, vectorized, with_real};
+use crate::sparse::{Factors, SparseInput, SparseRows, sums_on_gpu};
+
+/// Up to this many groups, a masked sum for each is quicker than adding each value to its own.
+const FEW_GROUPS: usize = 6;
+
+/// Each list has a number for each group.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Totals {
+    pub weights: Vec<f64>,
+    pub features: Vec<Vec<f64>>,
+    /// For each sparse column, such a list for each index in turn.
+    pub sparse: Vec<Vec<f64>>,
+}
+
+impl Partial for Totals {
+    fn merge(mut self, later: Self) -> Self {
+        add_to(&mut self.weights, &later.weights);
+        let pairs = self.features.iter_mut().zip(&later.features).chain(self.sparse.iter_mut().zip(&later.sparse));
+        pairs.for_each(|(sums, more)| add_to(sums, more));
+        self
+    }
+}
+
+/// The features, of which there may be none, are finite floats without NULLs.
+#[derive(Serialize, Deserialize)]
+pub struct GroupSums {
+    pub features: Features,
+    pub sparse: Vec<SparseInput>,
+    /// An Int32 column without NULLs, whose values are below `count`.
+    pub groups: usize,
+    pub count: usize,
+}
+
+#[inline(always)]
+fn weighted_sum<T: Real>(values: &[T], weights: &[f64]) -> f64 {
+    let ((values, rest), (weights, last_weights)) = (values.as_chunks::<LANES>(), weights.as_chunks::<LANES>());
+    let mut lanes = [0.0; LANES];
+    for (values, weights) in values.iter().zip(weights) {
+        lanes = std::array::from_fn(|lane| weights[lane].mul_add(values[lane].into(), lanes[lane]));
+    }
+    rest.iter().zip(last_weights).fold(sum_lanes(lanes), |sum, (&x, weight)| weight.mul_add(x.into(), sum))
+}
+
+impl GroupSums {
+    fn add_block(&self, block: &Block, groups: &[i32], totals: &mut Totals) {
+        let weights = block.weights.map_or_else(|| vec![1.0; groups.len()], <[f64]>::to_vec);
+        let rows = || groups.iter().map(|&group| group as usize).zip(&weights);
+        rows().for_each(|(group, weight)| totals.weights[group] += weight);
+        let mask = |own: usize| Vec::from_iter(rows().map(|(group, &weight)| if group == own { weight } else { 0.0 }));
+        let masks = Vec::from_iter(
+            (0..self.count).take_while(|_| self.count <= FEW_GROUPS && !block.columns.is_empty()).map(mask),
+        );
+        for (column, sums) in block.columns.iter().zip(&mut totals.features) {
+            with_real!(column.data_type(), T => {
+                let values = T::slice(column);
+                for (sum, mask) in sums.iter_mut().zip(&masks) {
+                    *sum += vectorized!(weighted_sum(values, mask));
+                }
+                if masks.is_empty() {
+                    rows().zip(values).for_each(|((group, weight), &x)| sums[group] += weight * Into::<f64>::into(x));
+                }
+            });
+        }
+    }
+}
+
+impl Pass for GroupSums {
+    type Partial = Totals;
+
+    fn on_cpu(&self, functions: &dyn Functions, shard: &mut Shard) -> Result<Totals> {
+        let (batch, zeros) = (&shard.batch, |lists: usize| vec![0.0; lists * self.count]);
+        let groups = batch.columns[self.groups].host()?.as_primitive::<Int32Type>().values();
+        let rows_of = |input: &SparseInput| SparseRows::of(batch.columns[input.column].host()?);
+        let sparse: Vec<SparseRows> = self.sparse.iter().map(rows_of).collect::<Result<_>>()?;
+        let zero = || Totals {
+            weights: zeros(1),
+            features: vec![zeros(1); self.features.width()],
+            sparse: self.sparse.iter().map(|input| zeros(input.width)).collect(),
+        };
+        let run_rows = self.count * (2 + self.sparse.iter().map(|input| input.width / 4).sum::<usize>());
+        self.features.fold_blocks(functions, batch, run_rows, zero, |totals, block| {
+            self.add_block(&block, &groups[block.rows.clone()], totals);
+            for ((rows, input), sums) in sparse.iter().zip(&self.sparse).zip(&mut totals.sparse) {
+                for (at, row) in block.rows.clone().enumerate() {
+                    let weight = block.weights.map_or(1.0, |weights| weights[at]);
+                    rows.add_to_sums(row, input.reading, (groups[row] as usize, self.count), &[weight], sums);
+                }
+            }
+        })
+    }
+
+    fn on_gpu(&self, gpu: &Gpu, functions: &dyn Functions, shard: &mut Shard) -> Result<Totals> {
+        let (batch, groups) = (&shard.batch, shard.batch.columns[self.groups].device()?);
+        let mut features = sums_by_number(Site { gpu, functions }, &self.features, batch, groups, self.count)?;
+        let sums = |input: &SparseInput| {
+            let own =
+                Factors::OwnGroup { groups: groups.values.address(), weights: self.features.weights_address(batch)? };
+            let column = (batch.columns[input.column].device()?, batch.rows);
+            // SAFETY: all are columns of the batch, and the groups are below the count.
+            unsafe { sums_on_gpu(gpu, column, (input.reading, input.width), own, self.count) }
+        };
+        let sparse = self.sparse.iter().map(sums).collect::<Result<_>>()?;
+        Ok(Totals { weights: features.pop().unwrap_or_default(), features, sparse })
+    }
+}
