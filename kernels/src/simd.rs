@@ -183,19 +183,19 @@ pub(crate) fn ln(x: f64) -> f64 {
     if x < 1.0 { -size } else { size }
 }
 
-/// ln(1 + x) for a finite x that is not negative, without a branch.
+/// ln(1 + x) for a finite x that is not negative, without a branch. Any other gives nonsense.
 #[inline(always)]
 pub(crate) fn ln_one_plus(x: f64) -> f64 {
     // 1 + x = 2^exponent * mantissa, with the mantissa between 1/√2 and √2.
-    let exponent = (((1.0 + x) * std::f64::consts::SQRT_2).to_bits() >> 52) - 1023;
-    let inverse_power = f64::from_bits((1023 - exponent) << 52);
+    let exponent = (((1.0 + x) * std::f64::consts::SQRT_2).to_bits() >> 52).wrapping_sub(1023);
+    let inverse_power = f64::from_bits(1023u64.wrapping_sub(exponent) << 52);
     let above_one = x.mul_add(inverse_power, inverse_power - 1.0);
     let ratio = above_one / (2.0 + above_one);
     let mut series = 0.0f64;
     for term in (0..10).rev() {
         series = series.mul_add(ratio * ratio, 2.0 / f64::from(2 * term + 1));
     }
-    let exponent = f64::from_bits(ROUNDER.to_bits() + exponent) - ROUNDER;
+    let exponent = f64::from_bits(ROUNDER.to_bits().wrapping_add(exponent)) - ROUNDER;
     exponent.mul_add(std::f64::consts::LN_2, series * ratio)
 }
 

@@ -1,7 +1,7 @@
 //! The metrics that are aggregate functions, and how their labels are read.
 
 use arrow::array::{ArrayRef, AsArray};
-use arrow::compute::{concat, kernels::rank::rank};
+use arrow::compute::{cast, concat, kernels::rank::rank};
 use arrow::datatypes::{DataType, Float64Type};
 use arrow::util::display::array_value_to_string;
 use warpframe_kernels::ranking::Scoring;
@@ -133,7 +133,10 @@ pub struct Judgement {
 
 /// Each label's position among the distinct ones in ascending order, and for each of those a row that has it.
 fn numbered(labels: &ArrayRef) -> Result<(Vec<usize>, Vec<usize>)> {
-    let ranks = rank(labels, None)?;
+    let ranks = rank(
+        &if *labels.data_type() == DataType::Utf8View { cast(labels, &DataType::LargeUtf8)? } else { labels.clone() },
+        None,
+    )?;
     let mut rows = Vec::from_iter(0..ranks.len());
     rows.sort_unstable_by_key(|&row| ranks[row]);
     rows.dedup_by_key(|row| ranks[*row]);

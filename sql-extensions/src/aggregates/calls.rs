@@ -3,11 +3,12 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::DataType::{Boolean, Float64};
+use datafusion::arrow::datatypes::DataType::{Boolean, Float64, Int64};
 use datafusion::common::{DataFusionError, Result, plan_err};
 use datafusion::execution::{FunctionRegistry, SessionState};
 use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
 use datafusion::sql::parser::Statement;
+use datafusion::sql::sqlparser::ast::helpers::attached_token::AttachedToken;
 use datafusion::sql::sqlparser::ast::{
     self, BinaryOperator, DuplicateTreatment, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArgumentList,
     FunctionArguments, Ident, Select, SelectItem, VisitorMut,
@@ -105,7 +106,7 @@ fn first_if_paired(graph: &mut Graph, pair: &[NodeId]) -> NodeId {
 
 fn null_for_nan(graph: &mut Graph, score: &[NodeId]) -> NodeId {
     let score = graph.cast(score[0], Float64);
-    let key = graph.add(Op::FloatKey, &[score], datafusion::arrow::datatypes::DataType::Int64);
+    let key = graph.add(Op::FloatKey, &[score], Int64);
     first_if_paired(graph, &[score, key])
 }
 
@@ -183,15 +184,14 @@ impl Calls<'_> {
             BinaryOperator::And,
             bound("max", BinaryOperator::LtEq, "1"),
         );
-        Ok(scalar(
-            call,
-            "nvl2",
-            vec![
-                scalar(call, "nullif", vec![condition, Expr::value(ast::Value::Boolean(false))]),
-                result,
-                Expr::value(ast::Value::Null),
-            ],
-        ))
+        let [case_token, end_token] = [(); 2].map(|()| AttachedToken::empty());
+        Ok(Expr::Case {
+            case_token,
+            end_token,
+            operand: None,
+            conditions: vec![ast::CaseWhen { condition, result }],
+            else_result: None,
+        })
     }
 
     fn resolve(&mut self, call: &Function, ours: Ours) -> Result<Expr> {

@@ -1,11 +1,15 @@
 //! SPLIT, as expressions over a hash of each row's key.
 
+use datafusion::arrow::compute::can_cast_types;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Column, Result, plan_err};
 use datafusion::functions_aggregate::{count::count_udaf, min_max::min_udaf};
 use datafusion::functions_window::rank::rank_udwf;
 use datafusion::logical_expr::expr::WindowFunction;
-use datafusion::logical_expr::{Expr, ExprFunctionExt, LogicalPlan, WindowFunctionDefinition, cast, col, lit, when};
+use datafusion::logical_expr::{
+    Expr, ExprFunctionExt, ExprSchemable, LogicalPlan, WindowFunctionDefinition, cast, col, lit, when,
+};
+use warpframe_kernels::program::stirred_type;
 use warpframe_models::SPLIT_COLUMN;
 use warpframe_models::names::Name;
 use warpframe_models::options::{Kind, OptionSpec, Options, SEED};
@@ -47,6 +51,17 @@ pub(super) fn plan(input: LogicalPlan, options: &Options) -> Result<LogicalPlan>
         );
     } else if keys.is_empty() {
         return plan_err!("split needs at least one column as its key");
+    }
+    for key in &keys {
+        if let of = key.get_type(&schema)?
+            && stirred_type(&of).is_none()
+            && !can_cast_types(&of, &DataType::Utf8View)
+        {
+            return plan_err!(
+                "split cannot hash column \"{}\" of type {of}; choose others with key => [...]",
+                key.qualified_name().1
+            );
+        }
     }
     let draw =
         GraphFunction::udf(format!("(hash {seed})"), None, move |graph, keys| graph.uniform(seed, keys)).call(keys);

@@ -11,7 +11,7 @@ TRAIN poisson_regressor INTO amounts TARGET grade FEATURES (a, price, colour)
 FROM rows |> SET price = price::DOUBLE + 1 |> CALL power_transformer(columns => ['price'], method => 'box-cox')
 |> CALL k_bins_discretizer(columns => ['a'], n_bins => 3) |> CALL target_encoder(columns => ['colour']);
 TRAIN kmeans(n_clusters => 2) INTO sparse FEATURES (b, colour) FROM rows |> CALL count_vectorizer(columns => ['colour']);
-TRAIN one_hot_encoder(columns => ['colour']) INTO transformer FROM rows;
+TRAIN normalizer(columns => ['a', 'b']) INTO transformer FROM rows |> CALL simple_imputer(columns => ['a', 'b']);
 
 EXPORT MODEL margins TO 'tests/models/v3/margins.wfm';
 EXPORT MODEL mixture TO 'tests/models/v3/mixture.wfm';
@@ -22,4 +22,4 @@ COPY (SELECT prediction, score FROM PREDICT(margins, rows) LIMIT 12) TO 'tests/m
 COPY (SELECT prediction, probability_0, score FROM PREDICT(mixture, rows) LIMIT 12) TO 'tests/models/v3/mixture.csv';
 COPY (SELECT prediction FROM PREDICT(amounts, rows) LIMIT 12) TO 'tests/models/v3/amounts.csv';
 COPY (SELECT prediction, distance FROM PREDICT(sparse, rows) LIMIT 12) TO 'tests/models/v3/sparse.csv';
-COPY (SELECT colour::VARCHAR AS colour FROM TRANSFORM(transformer, rows) LIMIT 12) TO 'tests/models/v3/transformer.csv';
+COPY (SELECT a FROM TRANSFORM(transformer, rows) LIMIT 12) TO 'tests/models/v3/transformer.csv';
