@@ -54,7 +54,8 @@ class Warpframe:
         """All the statements' result rows, and each statement's milliseconds."""
         done = subprocess.run(self.command(device, statements), capture_output=True, text=True, check=False)
         if done.returncode != 0:
-            raise RuntimeError(done.stderr.splitlines()[-1:] or f"exit status {done.returncode}")
+            said = [line for line in done.stderr.splitlines() if not line.startswith("Time: ")]
+            raise RuntimeError("\n".join(said) or f"exit status {done.returncode}")
         times = [float(line.split()[1]) for line in done.stderr.splitlines() if line.startswith("Time: ")]
         return [json.loads(line) for line in done.stdout.splitlines()], times
 

@@ -41,14 +41,12 @@ def auc(split: Split, probabilities: np.ndarray) -> float:
 
 
 class Benchmark:
-    def __init__(
-        self, ours: Warpframe, folder: Path, tpch_queries: Path | None, serving_times: Path | None, only: str
-    ) -> None:
-        self.ours, self.folder, self.only = ours, folder, only
+    def __init__(self, ours: Warpframe, options: argparse.Namespace) -> None:
+        self.ours, self.folder, self.options = ours, options.data, options
         self.devices = {row["device"]: row["name"] for row in ours.rows("auto", ["SHOW DEVICES"])[0]}
         self.report = Report()
-        self.relational = Relational(ours, folder, self.report, tpch_queries)
-        self.serving = Serving(ours, folder, self.report, "gpu" in self.devices, serving_times)
+        self.relational = Relational(ours, self.folder, self.report, options.tpch_queries)
+        self.serving = Serving(ours, self.folder, self.report, "gpu" in self.devices, options.serving_times)
         self.scikit_learn = functools.cache(peers.scikit_learn)
         self.reference_auc = functools.cache(lambda split: auc(split, peers.scikit_learn_once(split)))
 
@@ -181,7 +179,10 @@ class Benchmark:
         Trees(self.ours, self.folder, self.report, "cpu").run()
 
     def toolkit(self) -> None:
-        Toolkit(self.ours, self.folder, self.report, list(self.devices), self.only).run()
+        Toolkit(self.ours, self.folder, self.report, "gpu", self.options.rows, self.options.only).run()
+
+    def cpu_toolkit(self) -> None:
+        Toolkit(self.ours, self.folder, self.report, "cpu", self.options.rows, self.options.only).run()
 
     def tpch(self) -> None:
         self.relational.tpch()
@@ -206,8 +207,8 @@ class Benchmark:
 
 
 SUITES = ["gpu", "auto", "resident", "cpu", "memory", "files", "cold", "csv", "start", "trees", "cpu_trees"]
-SUITES += ["tpch", "tpch_auto", "operations", "features", "embedded", "flight", "load", "toolkit"]
-SUITES_WITHOUT_A_GPU = ["cpu", "memory", "csv", "start", "cpu_trees", "embedded", "flight", "load", "toolkit"]
+SUITES += ["tpch", "tpch_auto", "operations", "features", "embedded", "flight", "load", "toolkit", "cpu_toolkit"]
+SUITES_WITHOUT_A_GPU = ["cpu", "memory", "csv", "start", "cpu_trees", "embedded", "flight", "load", "cpu_toolkit"]
 
 
 def main() -> int:
@@ -220,22 +221,17 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=9, help="timed runs for each median")
     parser.add_argument("--tpch-queries", type=Path, help="what `cargo run --example tpch_queries` prints")
     parser.add_argument("--serving-times", type=Path, help="a release build of the example serving_times")
-    parser.add_argument("--only", default="", help="a regular expression that picks workloads of the toolkit suite")
+    parser.add_argument("--only", default="", help="a regular expression that picks the toolkit's workloads")
+    parser.add_argument("--rows", type=int, default=1_000_000, help="of the toolkit's tables")
     arguments = parser.parse_args()
     if arguments.warpframe is None:
         parser.error("warpframe is not on the PATH; name it with --warpframe")
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {', '.join(sorted(unknown))}")
 
-    models = arguments.data / "models"
-    shutil.rmtree(models, ignore_errors=True)
-    benchmark = Benchmark(
-        Warpframe(arguments.warpframe, arguments.runs, models),
-        arguments.data,
-        arguments.tpch_queries,
-        arguments.serving_times,
-        arguments.only,
-    )
+    arguments.data.mkdir(parents=True, exist_ok=True)
+    models = tempfile.TemporaryDirectory(dir=arguments.data)
+    benchmark = Benchmark(Warpframe(arguments.warpframe, arguments.runs, Path(models.name)), arguments)
     print("; ".join(f"{device}: {name}" for device, name in benchmark.devices.items()) + "\n")
     print_row("workload", "Warpframe, ms", "peer", "peer, ms", "ratio", "target", "quality")
     print_row(*["---"] * 7)

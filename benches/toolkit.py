@@ -20,7 +20,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import RandomizedSearchCV
 from sklearn.preprocessing import OrdinalEncoder
-from toolkit_jobs import RESULT, ROWS, TABLES, WIDTH, Job, Jobs, X
+from toolkit_jobs import RESULT, TABLES, WIDTH, Job, Jobs, X
 
 TARGETS = {"gpu": 10, "cpu": 2}
 RUNS = 3
@@ -40,18 +40,22 @@ def peer_ms(job: Callable[[], Any]) -> tuple[float, Any]:
 
 
 class Toolkit:
-    def __init__(self, ours: Warpframe, folder: Path, report: Report, devices: list[str], only: str) -> None:
-        self.ours, self.folder, self.report, self.devices = ours, folder, report, devices
+    def __init__(self, ours: Warpframe, folder: Path, report: Report, device: str, rows: int, only: str) -> None:
+        self.ours, self.folder, self.report, self.device, self.rows = ours, folder, report, device, rows
         self.is_wanted = re.compile(only).search
         self.frame = functools.cache(lambda table: pq.read_table(self.path(table)).to_pandas())
         self.matrix = functools.cache(self.features)
+        self.jobs = list(Jobs(rows, self.frame, self.matrix))
 
     def path(self, table: str) -> Path:
-        path = self.folder / f"toolkit-{table}.parquet"
+        path = self.folder / f"toolkit-{table}-{self.rows}.parquet"
         if not path.exists():
             self.folder.mkdir(parents=True, exist_ok=True)
             pq.write_table(
-                TABLES[table](), path.with_suffix(".unfinished"), compression="none", use_dictionary=table == "mixed"
+                TABLES[table](self.rows),
+                path.with_suffix(".unfinished"),
+                compression="none",
+                use_dictionary=table == "mixed",
             )
             path.with_suffix(".unfinished").rename(path)
         return path
@@ -64,22 +68,21 @@ class Toolkit:
             return OrdinalEncoder(dtype=np.int32).fit_transform(frame.filter(like="kind"))
         return np.stack(frame["v"]) if table == "wide" else frame[X.split(", ")].to_numpy()
 
-    def own_results(self, device: str, jobs: list[Job], runs: int = RUNS) -> list[tuple[float, float]]:
+    def own_results(self, jobs: list[Job], runs: int = RUNS) -> list[tuple[float, float]]:
         """Each job's median milliseconds and its quality, from one process."""
         script = [f"CACHE TABLE {table} AS FROM {quoted(self.path(table))}" for table in {job.table for job in jobs}]
         firsts = []
         for job in jobs:
-            script += [*job.before.split("; "), f"SET warpframe.require_gpu = {device == 'gpu'}", job.work]
+            script += [*job.before.split("; "), f"SET warpframe.require_gpu = {self.device == 'gpu'}", job.work]
             firsts.append(len(script))
             script += [*[job.work] * runs, "SET warpframe.require_gpu = false", f"FROM ({job.query}) AS found(quality)"]
-        rows, times = self.ours.rows(device, script)
+        rows, times = self.ours.rows(self.device, script)
         qualities = [row["quality"] for row in rows if "quality" in row]
         return [(statistics.median(times[at : at + runs]), found) for at, found in zip(firsts, qualities, strict=True)]
 
     def compare(
         self,
         job: Job,
-        device: str,
         own: tuple[float, float],
         peer: tuple[str, float],
         expected: float,
@@ -88,19 +91,17 @@ class Toolkit:
         excess = (own[1] - expected) / abs(expected)
         agrees = abs(excess) <= job.tolerance or excess * job.better > 0
         self.report.compare(
-            f"{job.name}, {device}", own[0], peer, target, f"{own[1]:.5g}; the peer {expected:.5g}", agrees
+            f"{job.name}, {self.device}", own[0], peer, target, f"{own[1]:.5g}; the peer {expected:.5g}", agrees
         )
 
     def against_scikit_learn(self, jobs: list[Job]) -> None:
-        own = {device: self.own_results(device, jobs) for device in self.devices}
-        for at, job in enumerate(jobs):
+        for job, own in zip(jobs, self.own_results(jobs), strict=True):
             self.matrix(job.table) if job.table != "documents" or "sparse" in job.name else self.frame(job.table)
             ms, result = peer_ms(job.peer)
-            for device in self.devices:
-                self.compare(job, device, own[device][at], ("scikit-learn", ms), job.quality(result), TARGETS[device])
+            self.compare(job, own, ("scikit-learn", ms), job.quality(result), TARGETS[self.device])
 
-    def against_flashlib(self, jobs: dict[str, Job]) -> None:
-        peer = peers.FlashLib(RUNS)
+    def against_flashlib(self) -> None:
+        peer, jobs = peers.FlashLib(RUNS), {job.name: job for job in self.jobs}
 
         def resident(values: Any) -> Any:
             return peer.torch.from_numpy(np.ascontiguousarray(values)).cuda()
@@ -122,10 +123,10 @@ class Toolkit:
             ),
         }
         for (name, (fit, quality)), own in zip(
-            fits.items(), self.own_results("gpu", [jobs[name] for name in fits]), strict=True
+            fits.items(), self.own_results([jobs[name] for name in fits]), strict=True
         ):
             ms, fitted = peer.timed(fit)
-            self.compare(jobs[name], "gpu", own, ("FlashLib", ms), float(quality(fitted)), 2)
+            self.compare(jobs[name], own, ("FlashLib", ms), float(quality(fitted)), 2)
 
     def streaming(self) -> None:
         rows, width = STREAMED_SHAPE
@@ -160,7 +161,7 @@ class Toolkit:
         space = {"logisticregression__C": loguniform(0.001, 100), "pca__n_components": [8, 12, 16, 24, 32]}
         peer = RandomizedSearchCV(peers.pipeline_steps(), space, n_iter=25, n_jobs=-1, random_state=0)
         job = Job(
-            f"a search of 25 trials in 5 folds, {ROWS:,} x {WIDTH}",
+            f"a search of 25 trials in 5 folds, {self.rows:,} x {WIDTH}",
             "numbers",
             train.replace(" FROM ", " VALIDATE (n_iter => 25) FROM ", 1),
             lambda: peer.fit(self.matrix("numbers"), self.frame("numbers")["y"]),
@@ -168,11 +169,10 @@ class Toolkit:
             lambda done: float(done.best_score_),
             better=1,
         )
-        own = {device: self.own_results(device, [job], 1)[0] for device in self.devices}
+        own = self.own_results([job], 1)[0]
         self.matrix("numbers")
         ms, result = peer_ms(job.peer)
-        for device, found in own.items():
-            self.compare(job, device, found, ("scikit-learn", ms), job.quality(result), 50 if device == "gpu" else 2)
+        self.compare(job, own, ("scikit-learn", ms), job.quality(result), 50 if self.device == "gpu" else 2)
 
     def groups(self) -> None:
         frame, features = self.frame("numbers"), ["x1", "x3", "x5"]
@@ -188,15 +188,19 @@ class Toolkit:
             query,
             lambda models: sum(abs(model.coef_.sum() + model.intercept_) for model in models),
         )
-        (ms, result), own = peer_ms(job.peer), self.own_results("cpu", [job])[0]
-        self.compare(job, "cpu", own, ("pandas and scikit-learn", ms), job.quality(result), 50)
+        (ms, result), own = peer_ms(job.peer), self.own_results([job])[0]
+        self.compare(job, own, ("pandas and scikit-learn", ms), job.quality(result), 50)
 
     def run(self) -> None:
-        jobs = list(Jobs(self.frame, self.matrix))
-        if wanted := [job for job in jobs if self.is_wanted(job.name)]:
+        if wanted := [job for job in self.jobs if self.is_wanted(job.name)]:
             self.against_scikit_learn(wanted)
-        for name, workload in (("streaming", self.streaming), ("search", self.search), ("groups", self.groups)):
-            if self.is_wanted(name) and (name != "streaming" or "gpu" in self.devices):
+        on_gpu = {
+            "streaming": self.streaming,
+            "flashlib": self.against_flashlib,
+        }
+        for name, workload in {
+            "search": self.search,
+            **(on_gpu if self.device == "gpu" else {"groups": self.groups}),
+        }.items():
+            if self.is_wanted(name):
                 workload()
-        if self.is_wanted("flashlib") and "gpu" in self.devices:
-            self.against_flashlib({job.name: job for job in jobs})

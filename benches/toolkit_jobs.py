@@ -25,7 +25,7 @@ from sklearn.feature_extraction import text
 from sklearn.inspection import permutation_importance
 from sklearn.model_selection import train_test_split
 
-ROWS, WIDTH = 1_000_000, 32
+WIDTH = 32
 WORDS, VOCABULARY = 16, 50_000
 WIDE_SHAPE = (5_000, 50_000)
 X = ", ".join(f"x{j}" for j in range(WIDTH))
@@ -47,12 +47,12 @@ class Job:
     before: str = "SELECT 1"
 
 
-def numbers() -> pa.Table:
+def numbers(rows: int) -> pa.Table:
     """The pipeline's features, with a target of each kind and some columns to take metrics of."""
-    (columns, label), rng = data.sample(ROWS, WIDTH, 1), np.random.default_rng(3)
+    (columns, label), rng = data.sample(rows, WIDTH, 1), np.random.default_rng(3)
     signal = rng.normal(0, 0.3, WIDTH) * (np.arange(WIDTH) % 2) @ columns
-    amount = signal + rng.normal(0, 1, ROWS)
-    chance = 1 / (1 + np.exp(-np.round(label * 2.0 - 1 + rng.normal(0, 1, ROWS), 3)))
+    amount = signal + rng.normal(0, 1, rows)
+    chance = 1 / (1 + np.exp(-np.round(label * 2.0 - 1 + rng.normal(0, 1, rows), 3)))
     targets = {
         "y": label,
         "amount": amount,
@@ -60,28 +60,28 @@ def numbers() -> pa.Table:
         "cost": rng.gamma(2, np.exp(signal / 5)),
     }
     guesses = {"chance": chance, "guess": (chance > 0.5).astype(np.int32), "estimate": np.exp(signal / 5)}
-    groups = {"store": rng.integers(0, 100_000, ROWS), "part": rng.integers(0, 20, ROWS)}
+    groups = {"store": rng.integers(0, 100_000, rows), "part": rng.integers(0, 20, rows)}
     return pa.table({f"x{j}": column for j, column in enumerate(columns)} | targets | guesses | groups)
 
 
-def counts() -> pa.Table:
+def counts(rows: int) -> pa.Table:
     rng = np.random.default_rng(4)
-    label = rng.integers(0, 4, ROWS, dtype=np.int32)
+    label = rng.integers(0, 4, rows, dtype=np.int32)
     columns = rng.poisson(rng.uniform(0.5, 2, (WIDTH, 4))[:, label]).astype(np.float32)
     return pa.table({f"x{j}": column for j, column in enumerate(columns)} | {"y": label})
 
 
-def documents() -> pa.Table:
+def documents(rows: int) -> pa.Table:
     """Words follow Zipf's law, and a fifth of them depend on the class."""
     rng = np.random.default_rng(5)
-    label, lengths = rng.integers(0, 4, ROWS, dtype=np.int32), rng.integers(4, 2 * WORDS - 3, ROWS)
+    label, lengths = rng.integers(0, 4, rows, dtype=np.int32), rng.integers(4, 2 * WORDS - 3, rows)
     ranks = (VOCABULARY ** rng.random(lengths.sum())).astype(np.int64)
     ranks = np.where(rng.random(len(ranks)) < 0.2, ranks + 7 * np.repeat(label, lengths), ranks) % VOCABULARY
     words = pa.array(
         ["".join(rng.choice(list("abcdeéfghiklmnoprstuW"), rng.integers(2, 10))) for _ in range(VOCABULARY)]
     )
-    rows = pa.ListArray.from_arrays(np.append(0, lengths.cumsum()).astype(np.int32), words.take(ranks))
-    return pa.table({"body": pc.binary_join(rows, " "), "y": label})
+    lists = pa.ListArray.from_arrays(np.append(0, lengths.cumsum()).astype(np.int32), words.take(ranks))
+    return pa.table({"body": pc.binary_join(lists, " "), "y": label})
 
 
 def wide() -> pa.Table:
@@ -91,20 +91,20 @@ def wide() -> pa.Table:
     return pa.table({"v": pa.FixedSizeListArray.from_arrays(rows.ravel(), WIDE_SHAPE[1])})
 
 
-TABLES: dict[str, Callable[[], pa.Table]] = {
+TABLES: dict[str, Callable[[int], pa.Table]] = {
     "numbers": numbers,
     "counts": counts,
-    "mixed": lambda: data.mixed_table(ROWS, 1),
+    "mixed": lambda rows: data.mixed_table(rows, 1),
     "documents": documents,
-    "wide": wide,
+    "wide": lambda _: wide(),
 }
 
 
 class Jobs:
     """`frame` gives a table as a DataFrame, and `matrix` its features as an array. Neither is timed."""
 
-    def __init__(self, frame: Callable[[str], Any], matrix: Callable[[str], Any]) -> None:
-        self.frame, self.matrix = frame, matrix
+    def __init__(self, rows: int, frame: Callable[[str], Any], matrix: Callable[[str], Any]) -> None:
+        self.rows, self.frame, self.matrix = rows, frame, matrix
 
     def __iter__(self) -> Iterator[Job]:
         for family in (self.transformers, self.encoders, self.estimators, self.metrics, self.others, self.text):
@@ -183,7 +183,7 @@ class Jobs:
             "one_hot_encoder()",
             kinds,
             preprocessing.OneHotEncoder(),
-            "avg(1 - least(kind0[1].index, 1))",
+            "avg(1 - least(kind0[1]['index'], 1))",
             lambda rows: float(rows[:, 0].mean()),
         )
 
@@ -268,8 +268,8 @@ class Jobs:
             yield Job(
                 name,
                 "numbers",
-                f"{RESULT} FROM {name}(n_samples => {ROWS}, n_features => {WIDTH})",
-                lambda make=make: make(ROWS, WIDTH),  # type: ignore[misc]
+                f"{RESULT} FROM {name}(n_samples => {self.rows}, n_features => {WIDTH})",
+                lambda make=make: make(self.rows, WIDTH),  # type: ignore[misc]
                 "SELECT count(x0) FROM result",
                 lambda made: len(made[0]),
             )

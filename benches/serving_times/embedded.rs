@@ -1,7 +1,5 @@
 //! A predictor in this process, with the system's allocator. Each run scores other rows.
 
-use std::hint::black_box;
-
 use serde_json::json;
 use warpframe::arrow::array::{AsArray, RecordBatch};
 use warpframe::arrow::compute::cast;
@@ -27,13 +25,12 @@ pub async fn times(models: &str, model: &str, rows: RecordBatch) -> Outcome<serd
             .collect()
     };
     let singles: Vec<_> = (0..SINGLE_ROWS).map(single).collect::<Outcome<_>>()?;
-    let row_ms =
-        median_ms(async |run| Ok(drop(black_box(predictor.predict_row(&singles[run % SINGLE_ROWS])?)))).await?;
+    let row_ms = median_ms(async |run| Ok(predictor.predict_row(&singles[run % SINGLE_ROWS])?)).await?;
     let mut batches = Vec::new();
     for size in SIZES.into_iter().filter(|&size| size <= rows.num_rows()) {
         let parts: Vec<_> =
             (0..(rows.num_rows() / size).min(SINGLE_ROWS)).map(|part| rows.slice(part * size, size)).collect();
-        let ms = median_ms(async |run| Ok(drop(black_box(predictor.predict(&parts[run % parts.len()])?)))).await?;
+        let ms = median_ms(async |run| Ok(predictor.predict(&parts[run % parts.len()])?)).await?;
         let answers = cast(&predictor.predict(&parts[0])?["probability"], &DataType::Float64)?;
         batches.push(json!({"rows": size, "ms": ms, "last": answers.as_primitive::<Float64Type>().value(size - 1)}));
     }

@@ -48,7 +48,7 @@ pub async fn times(address: &str, model: &str, rows: RecordBatch) -> Outcome<ser
     let channel = channel(address).await?;
     let (mut client, mut plain) = (Client::new(channel.clone()), FlightClient::new(channel));
     let row = |run: usize| rows.slice(run % rows.num_rows(), 1);
-    let empty_ms = median_ms(async |_| Ok(drop(plain.list_actions().await?.try_collect::<Vec<_>>().await?))).await?;
+    let empty_ms = median_ms(async |_| Ok(plain.list_actions().await?.try_collect::<Vec<_>>().await?)).await?;
 
     let columns = Vec::from_iter(rows.schema_ref().fields().iter().map(|field| format!("? AS {}", field.name())));
     let sql = format!("SELECT probability FROM PREDICT({model}, (SELECT {}))", columns.join(", "));

@@ -33,12 +33,12 @@ fn quantile(values: &mut [f64], share: f64) -> f64 {
 }
 
 /// The median milliseconds of `job`, which is given the number of its run. One untimed run comes first.
-async fn median_ms(mut job: impl AsyncFnMut(usize) -> Outcome<()>) -> Outcome<f64> {
+async fn median_ms<T>(mut job: impl AsyncFnMut(usize) -> Outcome<T>) -> Outcome<f64> {
     job(0).await?;
     let (first, mut times) = (Instant::now(), Vec::new());
     while times.len() < LEAST_RUNS || first.elapsed() < TIME_FOR_EACH {
         let started = Instant::now();
-        job(times.len() + 1).await?;
+        std::hint::black_box(job(times.len() + 1).await?);
         times.push(started.elapsed().as_secs_f64() * 1e3);
     }
     Ok(quantile(&mut times, 0.5))

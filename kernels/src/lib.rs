@@ -9,6 +9,7 @@ pub mod gpu;
 pub mod ipc;
 pub mod parquet;
 pub mod passes;
+mod products;
 pub mod program;
 pub mod ranking;
 pub mod relational;

@@ -31,6 +31,15 @@ pub(crate) fn dispatch<T>(body: impl FnOnce() -> T) -> T {
     pulp::Arch::new().dispatch(body)
 }
 
+/// Whether sixteen sums of 64 bytes fit in registers. It may decide how many sums a loop keeps, but never their order.
+#[inline(always)]
+pub(crate) fn has_many_registers() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Runs `body` with `T` as the Rust type of a Float32 or Float64 `data_type`.
 macro_rules! with_real {
     ($data_type:expr, $T:ident => $body:expr) => {

@@ -17,6 +17,7 @@ use crate::{Result, refuse};
 
 const MOST_CATEGORIES: usize = 100;
 const MOST_SPARSE_WIDTH: usize = 1 << 26;
+const LEAST_SHARD_ROWS: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Feature {
@@ -95,6 +96,8 @@ pub(crate) fn encode(
         (_, Op::OneHot(width)) => ((0..width as i32).map(|which| Op::Indicator(Some(which))).collect(), node.args[0]),
         (Kind::Vector, _) => {
             let width = parts.map_or_else(|| list_width(dataset, source), |parts| Ok(parts.len()))?;
+            // Each feature will be an array of its own in each shard.
+            dataset.enlarge_shards(LEAST_SHARD_ROWS)?;
             ((0..width).map(|index| Op::Element { index, width, column: column.clone() }).collect(), source.node)
         }
         _ => return Ok(vec![single(&mut dataset.graph, source, real)]),

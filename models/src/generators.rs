@@ -57,9 +57,11 @@ pub struct Generator {
     pub name: &'static str,
     pub about: &'static str,
     pub options: &'static [OptionSpec],
-    /// The Float64 features, and the target.
-    make: fn(&mut Maker) -> Result<(Vec<NodeId>, NodeId)>,
+    make: fn(&mut Maker) -> Result<Made>,
 }
+
+/// The Float64 features, and the target.
+type Made = (Vec<NodeId>, NodeId);
 
 pub static GENERATORS: [Generator; 3] = [
     Generator {
@@ -191,7 +193,7 @@ fn check_size(clusters: usize, width: usize) -> Result<()> {
     Ok(())
 }
 
-fn blobs(maker: &mut Maker) -> Result<(Vec<NodeId>, NodeId)> {
+fn blobs(maker: &mut Maker) -> Result<Made> {
     let (centres, width, deviation) = (maker.count(&CENTERS), maker.count(&features(0)), maker.number(&CLUSTER_STD));
     check_size(centres, width)?;
     // Each run of that many rows has every blob once, starting from a random one.
@@ -210,7 +212,7 @@ fn blobs(maker: &mut Maker) -> Result<(Vec<NodeId>, NodeId)> {
     Ok(((0..width).map(feature).collect(), target))
 }
 
-fn classification(maker: &mut Maker) -> Result<(Vec<NodeId>, NodeId)> {
+fn classification(maker: &mut Maker) -> Result<Made> {
     let [width, useful, redundant, classes, each] =
         [&features(0), &informative(0), &N_REDUNDANT, &N_CLASSES, &N_CLUSTERS_PER_CLASS]
             .map(|option| maker.count(option));
@@ -267,7 +269,7 @@ fn classification(maker: &mut Maker) -> Result<(Vec<NodeId>, NodeId)> {
     Ok((columns, maker.graph.cast(target, Int64)))
 }
 
-fn regression(maker: &mut Maker) -> Result<(Vec<NodeId>, NodeId)> {
+fn regression(maker: &mut Maker) -> Result<Made> {
     let columns = Vec::from_iter((0..maker.count(&features(0))).map(|_| maker.normal()));
     let useful = maker.count(&informative(0)).min(columns.len());
     let [bias, noise] = [&BIAS, &NOISE].map(|option| maker.options.number(option).unwrap_or_default());

@@ -4,7 +4,9 @@
 use std::sync::Arc;
 
 use rand::Rng;
+use warpframe::arrow::array::FixedSizeListArray;
 use warpframe::arrow::array::{DictionaryArray, Int32Array, Int64Array, StringArray};
+use warpframe::arrow::datatypes::Float64Type;
 use warpframe::arrow::datatypes::Int8Type;
 use warpframe_models::registry::ALGORITHMS;
 
@@ -195,6 +197,33 @@ fn six_hundred_columns_fit(db: &Db) {
     assert_eq!(db.numbers("SELECT accuracy FROM EVALUATE(m, t)"), [1.0]);
 }
 
+/// The lists are three columns along orthonormal axes, so they have those columns' variances.
+fn long_lists_give_their_components_without_a_square_matrix(db: &Db) {
+    let (rows, width) = (1100, 1036);
+    let [a, b, c] = [1, 2, 3].map(|seed| noise(&mut random(seed), rows));
+    let axes =
+        |j: usize| [j % 2, j / 2 % 2, (j + j / 2) % 2].map(|bit| (2.0 * bit as f64 - 1.0) / (width as f64).sqrt());
+    let list = |row: usize| {
+        let own = [3.0 * a[row], 2.0 * b[row], c[row]];
+        Some((0..width).map(move |j| Some(j as f64 + axes(j).iter().zip(own).map(|(x, y)| x * y).sum::<f64>())))
+    };
+    let lists = array(FixedSizeListArray::from_iter_primitive::<Float64Type, _, _>((0..rows).map(list), width as i32));
+    let weights = doubles((0..rows).map(|row| 1.0 + (row % 3) as f64));
+    db.table("t", batch([("v", lists), ("w", weights), ("a", doubles(a)), ("b", doubles(b)), ("c", doubles(c))]));
+    db.run("TRAIN pca INTO narrow WEIGHT w FROM (SELECT 3 * a AS a, 2 * b AS b, c, w FROM t)");
+    db.run("TRAIN pca(n_components => 3, svd_solver => 'randomized', n_oversamples => 1) INTO wide WEIGHT w FEATURES (v) FROM t");
+    let [found, expected] = ["wide", "narrow"].map(|model| db.parameter(model, "explained_variance"));
+    assert_close(&found, &expected, 1e-9, "variances");
+    let first =
+        |model: &str, rows: &str| db.numbers(&format!("SELECT abs(pc1) FROM TRANSFORM({model}, ({rows} LIMIT 40))"));
+    assert_close(
+        &first("wide", "FROM t"),
+        &first("narrow", "SELECT 3 * a AS a, 2 * b AS b, c FROM t"),
+        1e-7,
+        "components",
+    );
+}
+
 on_both_devices!(
     constant_and_tiny_columns_standardize,
     huge_offsets_change_nothing,
@@ -208,4 +237,5 @@ on_both_devices!(
     a_class_missing_from_the_sample_is_still_learned,
     many_categories_keep_the_commonest,
     six_hundred_columns_fit,
+    long_lists_give_their_components_without_a_square_matrix,
 );

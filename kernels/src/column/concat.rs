@@ -1,4 +1,4 @@
-//! Joins device batches end to end.
+//! Joins batches end to end.
 
 use std::sync::Arc;
 
@@ -10,11 +10,11 @@ use crate::gpu::Gpu;
 use crate::{Error, Result};
 
 /// The parts are columns of one type, each with its number of rows.
-fn joined(gpu: &Gpu, parts: Vec<(Column, usize)>, rows: usize) -> Result<Column> {
-    if let Column::Host(_) = parts[0].0 {
+fn joined(gpu: Option<&Gpu>, parts: Vec<(Column, usize)>, rows: usize) -> Result<Column> {
+    let (Some(gpu), Column::Device(_)) = (gpu, &parts[0].0) else {
         let arrays: Vec<&dyn Array> = parts.iter().map(|part| Ok(&**part.0.host()?)).collect::<Result<_>>()?;
         return Ok(Column::Host(concat(&arrays)?));
-    }
+    };
     let zeros = || gpu.allocate_filled(bytes_for(rows, 1), 0).map(Arc::new);
     let mut whole = DeviceColumn::allocate(gpu, parts[0].0.data_type(), rows, false)?;
     whole.validity = parts.iter().any(|part| part.0.may_have_nulls()).then(zeros).transpose()?;
@@ -36,7 +36,12 @@ fn joined(gpu: &Gpu, parts: Vec<(Column, usize)>, rows: usize) -> Result<Column>
 
 impl Batch {
     /// There must be a batch at least. Each of their columns is freed once it has been copied.
-    pub fn concat(gpu: &Gpu, mut batches: Vec<Batch>) -> Result<Batch> {
+    pub fn concat(gpu: &Gpu, batches: Vec<Batch>) -> Result<Batch> {
+        Batch::concat_on(Some(gpu), batches)
+    }
+
+    /// The same, wherever they are.
+    pub(crate) fn concat_on(gpu: Option<&Gpu>, mut batches: Vec<Batch>) -> Result<Batch> {
         let rows: usize = batches.iter().map(|batch| batch.rows).sum();
         if let Some(only) = batches.iter().position(|batch| batch.rows == rows) {
             return Ok(batches.swap_remove(only));

@@ -5,7 +5,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
 use rayon::prelude::*;
 
-use super::{Dataset, join};
+use super::{Dataset, Shard, join};
 use crate::column::Batch;
 use crate::program::{NodeId, Op, float_of_key, key_of_float};
 use crate::ranking::Steps;
@@ -15,6 +15,8 @@ use crate::{Device, Result};
 
 /// With this many ranks to find, sorting is quicker than selecting.
 const MANY_RANKS: usize = 32;
+/// Keeps the offsets of lists and strings within 32 bits.
+const MOST_JOINED_BYTES: usize = 1 << 28;
 
 /// Puts the keys of these ranks, counted from `first`, where sorting would.
 fn select(keys: &mut [i64], first: usize, ranks: &[u32]) {
@@ -31,15 +33,34 @@ impl Dataset {
     /// The values of `nodes` in all rows, on the device.
     fn joined(&self, nodes: &[NodeId]) -> Result<Batch> {
         let program = self.program(nodes);
+        if self.shards.is_empty() {
+            return Ok(Batch::of_arrays(0, join(&program, &[])?));
+        }
         let parts =
             self.shards.iter().map(|shard| self.watch.check().and_then(|()| program.run(&self.runtime, &shard.batch)));
-        match &self.runtime.device {
-            Device::Gpu(gpu) => Batch::concat(gpu, parts.collect::<Result<_>>()?),
-            Device::Cpu => {
-                let parts: Vec<_> = parts.map(|part| part?.arrays()).collect::<Result<_>>()?;
-                Ok(Batch::of_arrays(self.rows(), join(&program, &parts)?))
+        Batch::concat_on(self.site().map(|site| site.gpu), parts.collect::<Result<_>>()?)
+    }
+
+    /// Joins shards until they have about `rows`, for work whose cost for each shard would outweigh that of fewer.
+    pub fn enlarge_shards(&mut self, rows: usize) -> Result<()> {
+        let (mut groups, mut filled) = (Vec::<Vec<Batch>>::new(), (0, 0));
+        for Shard { batch, .. } in std::mem::take(&mut self.shards) {
+            filled = (filled.0 + batch.rows, filled.1 + batch.host_bytes());
+            match groups.last_mut().filter(|_| filled.0 <= rows && filled.1 <= MOST_JOINED_BYTES) {
+                Some(group) => group.push(batch),
+                None => {
+                    filled = (batch.rows, batch.host_bytes());
+                    groups.push(vec![batch]);
+                }
             }
         }
+        let join = |group| Batch::concat_on(self.site().map(|site| site.gpu), group);
+        let batches = match self.site() {
+            Some(_) => groups.into_iter().map(join).collect::<Result<_>>()?,
+            None => groups.into_par_iter().map(join).collect::<Result<_>>()?,
+        };
+        self.set_batches(batches);
+        Ok(())
     }
 
     fn site(&self) -> Option<Site<'_>> {
@@ -57,7 +78,7 @@ impl Dataset {
                     let column =
                         self.watch.check().and_then(|()| program.run(&self.runtime, &shard.batch)?.arrays())?.remove(0);
                     with_real!(column.data_type(), T => {
-                        keys.extend(T::or_nan(&column).iter().filter(|x| !x.is_nan()).map(|&x| key_of_float(x.into())))
+                        keys.extend(T::or_nan(&column).iter().filter(|x| !x.is_nan()).map(|&x| key_of_float(Into::<f64>::into(x))))
                     });
                 }
                 select(&mut keys, 0, &ranks);

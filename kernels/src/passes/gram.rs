@@ -1,6 +1,5 @@
 //! The means of the features and the sums of their products.
 
-use num_traits::Float;
 use serde::{Deserialize, Serialize};
 
 use super::moments::split_sum;
@@ -8,6 +7,7 @@ use super::{Block, Features, Partial, Pass, sum_partials};
 use crate::Result;
 use crate::dataset::Shard;
 use crate::gpu::{Gpu, Grid, source};
+use crate::products::{self, TILE as CPU_TILE, VECTOR_BYTES};
 use crate::program::Functions;
 use crate::simd::{Real, dot, sum, sum_lanes, vectorized, with_real};
 
@@ -19,10 +19,7 @@ const MOST_GROUPS: usize = 4;
 /// A pair's products, then its left group's sums, then the weight.
 const PAIR_NUMBERS: usize = GROUP * GROUP + GROUP + 1;
 
-const VECTOR_BYTES: usize = 64;
-/// The CPU keeps the products of this many columns with as many others in registers.
-const CPU_TILE: usize = 4;
-/// It multiplies this many columns, which stay in L2, by all the others before it takes more.
+/// The CPU multiplies this many columns, which stay in L2, by all the others before it takes more.
 const CPU_PANEL: usize = 64;
 
 /// Sums around `shift`. A missing or infinite value makes its column's sums NaN.
@@ -87,10 +84,10 @@ impl Pass for Gram {
     fn on_cpu(&self, functions: &dyn Functions, shard: &mut Shard) -> Result<Scatter> {
         self.0.reduce_blocks(functions, &shard.batch, |block| {
             with_real!(block.columns[0].data_type(), T => {
-                            // The squares of very large or very small floats need the wider type.
-                            let (scatter, in_range) = of_block::<T, T, { VECTOR_BYTES / size_of::<T>() }>(&block);
-            if in_range { scatter } else { of_block::<T, f64, { VECTOR_BYTES / 8 }>(&block).0 }
-                        })
+                // The squares of very large or very small floats need the wider type.
+                let (scatter, in_range) = of_block::<T, T, { VECTOR_BYTES / size_of::<T>() }>(&block);
+                if in_range { scatter } else { of_block::<T, f64, { VECTOR_BYTES / 8 }>(&block).0 }
+            })
         })
     }
 
@@ -251,7 +248,7 @@ fn lower_triangle<T: Real, const LANES: usize>(columns: &[&[[T; LANES]]], width:
         let panel = panel..tiles.len().min(panel + CPU_PANEL / CPU_TILE);
         for left in 0..panel.end {
             for right in left.max(panel.start)..panel.end {
-                for (a, sums) in (left * CPU_TILE..width).zip(tile_products(&tiles[left], &tiles[right])) {
+                for (a, sums) in (left * CPU_TILE..width).zip(products::of_tile(&tiles[left], &tiles[right])) {
                     for (b, lanes) in (right * CPU_TILE..width).zip(sums) {
                         products[a * width + b] = sum_lanes(lanes).into();
                     }
@@ -260,31 +257,4 @@ fn lower_triangle<T: Real, const LANES: usize>(columns: &[&[[T; LANES]]], width:
         }
     }
     products
-}
-
-#[inline(always)]
-fn tile_products<T: Real, const LANES: usize>(
-    left: &[&[[T; LANES]]; CPU_TILE],
-    right: &[&[[T; LANES]]; CPU_TILE],
-) -> [[[T; LANES]; CPU_TILE]; CPU_TILE] {
-    #[inline(always)]
-    fn add<T: Real, const LANES: usize>(sums: &mut [[T; LANES]; CPU_TILE], a: [T; LANES], b: &[[T; LANES]; CPU_TILE]) {
-        for column in 0..CPU_TILE {
-            for lane in 0..LANES {
-                sums[column][lane] = Float::mul_add(a[lane], b[column][lane], sums[column][lane]);
-            }
-        }
-    }
-    let length = left[0].len();
-    let [l0, l1, l2, l3] = [&left[0][..length], &left[1][..length], &left[2][..length], &left[3][..length]];
-    let [r0, r1, r2, r3] = [&right[0][..length], &right[1][..length], &right[2][..length], &right[3][..length]];
-    let [mut s0, mut s1, mut s2, mut s3] = [[[T::of(0.0); LANES]; CPU_TILE]; CPU_TILE];
-    for at in 0..length {
-        let b = [r0[at], r1[at], r2[at], r3[at]];
-        add(&mut s0, l0[at], &b);
-        add(&mut s1, l1[at], &b);
-        add(&mut s2, l2[at], &b);
-        add(&mut s3, l3[at], &b);
-    }
-    [s0, s1, s2, s3]
 }

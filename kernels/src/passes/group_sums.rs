@@ -96,7 +96,9 @@ impl Pass for GroupSums {
             for ((rows, input), sums) in sparse.iter().zip(&self.sparse).zip(&mut totals.sparse) {
                 for (at, row) in block.rows.clone().enumerate() {
                     let weight = block.weights.map_or(1.0, |weights| weights[at]);
-                    rows.add_to_sums(row, input.reading, (groups[row] as usize, self.count), &[weight], sums);
+                    let own = &mut sums[groups[row] as usize..];
+                    rows.read(row, input.reading, input.width)
+                        .for_each(|(index, value)| own[index * self.count] += value * weight);
                 }
             }
         })

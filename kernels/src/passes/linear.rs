@@ -1,14 +1,20 @@
 //! A linear model's loss, and its gradient.
 
-use arrow::array::AsArray;
+use std::ops::Range;
+
+use arrow::array::{ArrayRef, AsArray};
 use arrow::datatypes::Int32Type;
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::losses::{Loss, Targets};
-use super::{Block, Features, Partial, Pass, add_to, sum_partials};
+use super::{Block, Features, Partial, Pass, add_to, merge_in_order, sum_partials};
 use crate::Result;
+use crate::column::Batch;
 use crate::dataset::Shard;
 use crate::gpu::{Buffer, Gpu, Grid, Kernel, source};
+use crate::products::{TILE as CPU_TILE, of_all_pairs};
+use crate::program::cpu::Evaluator;
 use crate::program::loader::ResidentProgram;
 use crate::program::{Dense, Functions};
 use crate::simd::{Real, dot, sum, vectorized, with_real};
@@ -22,6 +28,11 @@ const MARGIN_TILE: usize = 4;
 const MOST_SHARED_BYTES: usize = 12 << 10;
 /// The blocks' partial gradients take no more than this.
 const MOST_PARTIAL_BYTES: usize = 1 << 30;
+
+/// The CPU reads more features than this in panels.
+const MOST_WHOLE_FEATURES: usize = 1024;
+const PANEL_FEATURES: usize = 64;
+const PANEL_ROWS: usize = 1024;
 
 /// Weighted sums over the rows.
 #[derive(Debug, Serialize, Deserialize)]
@@ -61,20 +72,24 @@ impl Pass for LinearLoss {
     fn on_cpu(&self, functions: &dyn Functions, shard: &mut Shard) -> Result<Slope> {
         let (batch, targets) = (&shard.batch, shard.batch.columns[self.targets].host()?);
         let rows_of = |(input, _): &(SparseInput, _)| SparseRows::of(batch.columns[input.column].host()?);
-        let sparse: Vec<SparseRows> = self.sparse.iter().map(rows_of).collect::<Result<_>>()?;
+        let beside = Beside { targets, sparse: self.sparse.iter().map(rows_of).collect::<Result<_>>()? };
         let zero = || Slope {
             loss: 0.0,
             gradient: vec![0.0; self.numbers() - 1],
             sparse: self.sparse.iter().map(|(_, matrix)| vec![0.0; matrix.len()]).collect(),
         };
         // A run is long enough to outweigh clearing and merging its sums.
-        let run_rows = self.sparse.iter().map(|(input, _)| input.width / 4).sum();
-        self.features.fold_blocks(functions, batch, run_rows, zero, |slope, block| {
-            let targets = match targets.as_primitive_opt::<Int32Type>() {
-                Some(classes) => Targets::Classes(&classes.values()[block.rows.clone()]),
-                None => Targets::Numbers(&f64::slice(targets)[block.rows.clone()]),
-            };
-            with_real!(block.columns[0].data_type(), T => self.add_block::<T>(&block, targets, &sparse, slope))
+        let run_rows = self.sparse.iter().map(|(input, _)| input.width).sum();
+        with_real!(self.features.program.output_type(0), T => {
+            if self.features.width() > MOST_WHOLE_FEATURES {
+                return self.by_panels::<T>(functions, batch, &beside, zero());
+            }
+            self.features.fold_blocks(functions, batch, run_rows, zero, |slope, block| {
+                let features = block.slices::<T>();
+                let residuals = self.residuals(&block, self.margins.sums::<T, false>(&features), &beside, slope);
+                let stride = features.len() + 1;
+                products(&features, &residuals, |feature, margin, sum| slope.gradient[margin * stride + 1 + feature] += sum);
+            })
         })
     }
 
@@ -168,36 +183,112 @@ impl LinearLoss {
         })
     }
 
-    fn add_block<T: Real>(&self, block: &Block, targets: Targets, sparse: &[SparseRows], slope: &mut Slope) {
-        let features = block.slices::<T>();
-        let mut residuals = self.margins.sums::<T, false>(&features);
-        for (rows, (input, matrix)) in sparse.iter().zip(&self.sparse) {
-            rows.add_products(block.rows.clone(), input.reading, matrix, &mut residuals);
+    /// A block of very many features would not stay in cache. It is read twice instead, a panel of them at a time.
+    fn by_panels<T: Real>(
+        &self,
+        functions: &dyn Functions,
+        batch: &Batch,
+        beside: &Beside,
+        mut slope: Slope,
+    ) -> Result<Slope> {
+        let (evaluator, width) = (Evaluator::new(&self.features.program, functions), self.features.width());
+        let (weights, margins) = (self.features.host_weights(batch)?, self.margins.rows.len());
+        let panel = |first: usize| {
+            let features = first..width.min(first + PANEL_FEATURES);
+            (self.margins.part(features.clone()), vec![0.0; features.len() * margins], features)
+        };
+        let mut panels = Vec::from_par_iter((0..width).into_par_iter().step_by(PANEL_FEATURES).map(panel));
+        for first in (0..batch.rows).step_by(PANEL_ROWS) {
+            let rows = first..batch.rows.min(first + PANEL_ROWS);
+            let block = |features: &Range<usize>| {
+                let columns = evaluator.panel(batch, rows.clone(), features.clone())?;
+                Result::<_>::Ok(Block {
+                    rows: rows.clone(),
+                    columns,
+                    weights: weights.map(|weights| &weights[rows.clone()]),
+                })
+            };
+            let Margins(sums) = merge_in_order(&mut panels, &|(part, _, features)| {
+                Ok(Margins(part.sums::<T, false>(&block(features)?.slices())))
+            })?;
+            let residuals = self.residuals(&block(&(0..0))?, sums, beside, &mut slope);
+            panels.par_iter_mut().try_for_each(|(_, sums, features)| {
+                let add = |feature, margin, sum| sums[margin * features.len() + feature] += sum;
+                block(features).map(|block| products(&block.slices(), &residuals, add))
+            })?;
+        }
+        for (_, sums, features) in &panels {
+            for (gradient, sums) in slope.gradient.chunks_mut(width + 1).zip(sums.chunks(features.len())) {
+                gradient[1..][features.clone()].copy_from_slice(sums);
+            }
+        }
+        Ok(slope)
+    }
+
+    /// Turns the dense features' margins into the weighted derivatives by the margins, and adds all but those features'
+    /// part to the slope.
+    fn residuals<T: Real>(
+        &self,
+        block: &Block,
+        mut margins: Vec<Vec<T>>,
+        beside: &Beside,
+        slope: &mut Slope,
+    ) -> Vec<Vec<T>> {
+        let targets = match beside.targets.as_primitive_opt::<Int32Type>() {
+            Some(classes) => Targets::Classes(&classes.values()[block.rows.clone()]),
+            None => Targets::Numbers(&f64::slice(beside.targets)[block.rows.clone()]),
+        };
+        for (rows, (input, matrix)) in beside.sparse.iter().zip(&self.sparse) {
+            rows.add_products(block.rows.clone(), input.reading, matrix, &mut margins);
         }
         vectorized!({
-            let (losses, stride) = (self.loss.apply(&mut residuals, targets), features.len() + 1);
-            for (residual, gradient) in residuals.iter_mut().zip(slope.gradient.chunks_mut(stride)) {
+            let (losses, stride) = (self.loss.apply(&mut margins, targets), self.features.width() + 1);
+            for (residual, gradient) in margins.iter_mut().zip(slope.gradient.chunks_mut(stride)) {
                 for (residual, &weight) in residual.iter_mut().zip(block.weights.unwrap_or(&[])) {
                     *residual *= T::of(weight);
                 }
                 gradient[0] += sum(residual).into();
-            }
-            for (position, feature) in (1..).zip(&features) {
-                for (residual, gradient) in residuals.iter().zip(slope.gradient.chunks_mut(stride)) {
-                    gradient[position] += dot(residual, feature).into();
-                }
             }
             slope.loss += match block.weights {
                 Some(weights) => dot(&losses, weights),
                 None => sum(&losses),
             };
         });
-        let mut factors = vec![0.0; residuals.len()];
-        for ((rows, (input, _)), sums) in sparse.iter().zip(&self.sparse).zip(&mut slope.sparse) {
-            for (at, row) in block.rows.clone().enumerate() {
-                factors.iter_mut().zip(&residuals).for_each(|(factor, residual)| *factor = residual[at].into());
-                rows.add_to_sums(row, input.reading, (0, factors.len()), &factors, sums);
+        for ((rows, (input, _)), sums) in beside.sparse.iter().zip(&self.sparse).zip(&mut slope.sparse) {
+            rows.add_to_sums(block.rows.clone(), input.reading, &margins, sums);
+        }
+        margins
+    }
+}
+
+/// What the CPU reads beside the dense features.
+struct Beside<'a> {
+    targets: &'a ArrayRef,
+    sparse: Vec<SparseRows<'a>>,
+}
+
+/// Some features' part of each margin.
+struct Margins<T>(Vec<Vec<T>>);
+
+impl<T: Real> Partial for Margins<T> {
+    fn merge(mut self, later: Self) -> Self {
+        for (sums, more) in self.0.iter_mut().zip(&later.0) {
+            sums.iter_mut().zip(more).for_each(|(sum, &x)| *sum += x);
+        }
+        self
+    }
+}
+
+/// Gives `sink` each feature's position, each margin's, and the product of the feature and the residuals.
+fn products<T: Real>(features: &[&[T]], residuals: &[Vec<T>], mut sink: impl FnMut(usize, usize, f64)) {
+    let residuals = Vec::from_iter(residuals.iter().map(Vec::as_slice));
+    vectorized!(if residuals.len() >= CPU_TILE - 1 {
+        of_all_pairs(features, &residuals, |feature, margin, sum| sink(feature, margin, sum.into()));
+    } else {
+        for (position, feature) in features.iter().enumerate() {
+            for (margin, residual) in residuals.iter().enumerate() {
+                sink(position, margin, dot(residual, feature).into());
             }
         }
-    }
+    })
 }

@@ -35,14 +35,14 @@ use crate::{Error, Result};
 
 /// A command to every shard. It is plain data, so that a shard may be anywhere.
 pub trait Pass: Serialize + DeserializeOwned + Sync {
-    type Partial: Partial;
+    type Partial: Partial + Serialize + DeserializeOwned;
 
     fn on_cpu(&self, functions: &dyn Functions, shard: &mut Shard) -> Result<Self::Partial>;
 
     fn on_gpu(&self, gpu: &Gpu, functions: &dyn Functions, shard: &mut Shard) -> Result<Self::Partial>;
 }
 
-pub trait Partial: Serialize + DeserializeOwned + Send {
+pub trait Partial: Send {
     /// The result for these rows followed by the rows of `later`.
     fn merge(self, later: Self) -> Self;
 }
@@ -106,7 +106,7 @@ impl Features {
         work: impl Fn(&mut &mut dyn Iterator<Item = Result<Block<'a>>>) -> Result<P> + Sync,
     ) -> Result<P> {
         let evaluator = Evaluator::new(&self.program, functions);
-        let weights = self.weight.map(|column| batch.columns[column].host().map(f64::slice)).transpose()?;
+        let weights = self.host_weights(batch)?;
         let block = |rows: &Range<usize>| {
             let (columns, weights) =
                 (evaluator.block(batch, rows.clone())?, weights.map(|weights| &weights[rows.clone()]));
@@ -119,6 +119,10 @@ impl Features {
 
     fn loader<'a>(&'a self, gpu: &'a Gpu, functions: &'a dyn Functions, batch: &'a Batch) -> Result<Loader<'a>> {
         Loader::new(gpu, functions, &self.program, batch)
+    }
+
+    fn host_weights<'a>(&self, batch: &'a Batch) -> Result<Option<&'a [f64]>> {
+        self.weight.map(|column| batch.columns[column].host().map(f64::slice)).transpose()
     }
 
     /// The address of the weights, or 0 for none.

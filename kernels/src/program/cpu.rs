@@ -9,10 +9,10 @@ use arrow::array::{
     new_null_array,
 };
 use arrow::buffer::BooleanBuffer;
-use arrow::compute::{concat, filter, take};
+use arrow::compute::{cast, concat, filter, take};
 use rayon::prelude::*;
 
-use super::{Functions, NodeId, NodeMap, Op, Operand, Program, host_ops};
+use super::{Functions, NodeId, NodeMap, Op, Operand, Program, host_lists, host_ops};
 use crate::Result;
 use crate::column::{Batch, Column, Unfilled};
 
@@ -24,6 +24,8 @@ const LEAST_BLOCKS: usize = 16;
 /// Or below the rows whose trees and matrices take this long.
 const LEAST_BLOCK_NANOSECONDS: usize = 50_000;
 const LEAST_BLOCK_ROWS: usize = 64;
+/// A list gives up this many of its places at once.
+const ELEMENTS: usize = 64;
 
 /// The blocks of a batch. They never depend on the number of threads.
 pub(crate) fn blocks(program: &Program, rows: usize) -> Vec<Range<usize>> {
@@ -80,28 +82,44 @@ impl<'a> Evaluator<'a> {
 
     /// The program's outputs for some rows of a host batch.
     pub fn block(&self, batch: &Batch, rows: Range<usize>) -> Result<Vec<ArrayRef>> {
-        let input = |column: usize| {
-            let array = batch.columns[column].host()?;
-            Ok(array.slice(rows.start, rows.len()))
-        };
         // An error may come from a row that a CASE or an AND would have passed over.
-        let values = self.eagerly(&input, rows.len()).or_else(|_| {
-            let mut known = NodeMap::default();
-            (self.program.outputs.iter()).map(|&id| self.lazily(id, &input, rows.len(), &mut known)).collect()
-        })?;
-        let expand = |value: &Value| host_ops::expand(value.operand(), rows.len());
-        values.iter().map(expand).collect()
+        match self.eagerly(&slices(batch, &rows), rows.len()) {
+            Ok(values) => values.iter().map(|value| host_ops::expand(value.operand(), rows.len())).collect(),
+            Err(_) => self.panel(batch, rows.clone(), 0..self.program.outputs.len()),
+        }
+    }
+
+    /// As [`Evaluator::block`], for some of the outputs.
+    pub fn panel(&self, batch: &Batch, rows: Range<usize>, outputs: Range<usize>) -> Result<Vec<ArrayRef>> {
+        let (input, mut known) = (slices(batch, &rows), NodeMap::default());
+        known.reserve(2 * outputs.len());
+        let output =
+            |&id: &NodeId| host_ops::expand(self.lazily(id, &input, rows.len(), &mut known)?.operand(), rows.len());
+        self.program.outputs[outputs].iter().map(output).collect()
     }
 
     fn eagerly(&self, input: Input<'_>, rows: usize) -> Result<Vec<Value>> {
         let mut values: Vec<Option<Value>> = vec![None; self.last_reader.len()];
         let live =
             |values: &[Option<Value>], id: &NodeId| values[id.index()].clone().expect("kept until its last reader");
-        let mut args = Vec::new();
+        let (mut args, mut unpacked) = (Vec::new(), (None, Vec::new()));
         for &id in &self.order {
             let node = &self.program.graph[id];
             args.extend(node.args.iter().map(|arg| live(&values, arg)));
-            values[id.index()] = Some(self.apply(id, &args, input, rows)?);
+            values[id.index()] = Some(match &node.op {
+                Op::Element { index, width, column } if !args[0].operand().scalar => {
+                    let first = index - index % ELEMENTS;
+                    if unpacked.0 != Some((node.args[0], first, *width)) {
+                        let places = first..(first + ELEMENTS).min(*width);
+                        unpacked = (
+                            Some((node.args[0], first, *width)),
+                            host_lists::elements(&args[0].operand().array, places, *width, column)?,
+                        );
+                    }
+                    Value::column(cast(&unpacked.1[index - first], &node.data_type)?)
+                }
+                _ => self.apply(id, &args, input, rows)?,
+            });
             args.clear();
             for arg in &node.args {
                 if self.last_reader[arg.index()] == Some(id) {
@@ -173,6 +191,10 @@ impl<'a> Evaluator<'a> {
 }
 
 type Input<'a> = &'a dyn Fn(usize) -> Result<ArrayRef>;
+
+fn slices(batch: &Batch, rows: &Range<usize>) -> impl Fn(usize) -> Result<ArrayRef> {
+    |column| Ok(batch.columns[column].host()?.slice(rows.start, rows.len()))
+}
 
 pub(super) fn run(program: &Program, functions: &dyn Functions, batch: &Batch) -> Result<Batch> {
     let passed_through = |id: NodeId| Some(batch.columns[program.graph.column(id)?].clone());

@@ -13,7 +13,7 @@ use super::loader::Loader;
 use crate::Result;
 use crate::column::{Column, DeviceColumn};
 use crate::gpu::{Gpu, Grid, source};
-use crate::simd::{LANES, Real, exp_of_negative, vectorized, with_real};
+use crate::simd::{LANES, Real, exp_of_negative, has_many_registers, vectorized, with_real};
 
 /// Rows and matrix rows whose sums the CPU keeps in registers.
 const CPU_ROWS: usize = 32;
@@ -50,6 +50,12 @@ impl Dense {
     pub fn unbiased(kind: DenseKind, rows: Vec<Vec<f64>>) -> Dense {
         let bias = Vec::new();
         Dense { kind, rows, bias }
+    }
+
+    /// The part that multiplies these features. The first part has the bias.
+    pub(crate) fn part(&self, features: std::ops::Range<usize>) -> Dense {
+        let bias = if features.start == 0 { self.bias.clone() } else { Vec::new() };
+        Dense { kind: self.kind, rows: self.rows.iter().map(|row| row[features.clone()].to_vec()).collect(), bias }
     }
 
     pub(super) fn output_types(&self, real: &DataType) -> Vec<DataType> {
@@ -220,21 +226,41 @@ fn tile_sums<T: Real, const SQUARES: bool>(
     chunk: &[[T; CPU_ROWS]],
     tile: &[[T; CPU_TILE]],
 ) -> [[T; CPU_ROWS]; CPU_TILE] {
+    match size_of::<T>() {
+        _ if has_many_registers() => in_parts::<T, SQUARES, CPU_ROWS>(chunk, tile),
+        4 => in_parts::<T, SQUARES, 16>(chunk, tile),
+        _ => in_parts::<T, SQUARES, 8>(chunk, tile),
+    }
+}
+
+/// It takes the chunk's rows `ROWS` at a time.
+#[inline(always)]
+fn in_parts<T: Real, const SQUARES: bool, const ROWS: usize>(
+    chunk: &[[T; CPU_ROWS]],
+    tile: &[[T; CPU_TILE]],
+) -> [[T; CPU_ROWS]; CPU_TILE] {
     #[inline(always)]
-    fn add<T: Real, const SQUARES: bool>(sums: &mut [T; CPU_ROWS], x: &[T; CPU_ROWS], weight: T) {
-        for row in 0..CPU_ROWS {
+    fn add<T: Real, const SQUARES: bool, const ROWS: usize>(sums: &mut [T; ROWS], x: &[T; ROWS], weight: T) {
+        for row in 0..ROWS {
             sums[row] = with_term::<T, SQUARES>(sums[row], x[row], weight);
         }
     }
-    // Four named arrays stay in registers, where an array of arrays would not.
-    let [mut a, mut b, mut c, mut d] = tile[0].map(|bias| [bias; CPU_ROWS]);
-    for (x, weights) in chunk.iter().zip(&tile[1..]) {
-        add::<T, SQUARES>(&mut a, x, weights[0]);
-        add::<T, SQUARES>(&mut b, x, weights[1]);
-        add::<T, SQUARES>(&mut c, x, weights[2]);
-        add::<T, SQUARES>(&mut d, x, weights[3]);
+    let mut sums = [[T::of(0.0); CPU_ROWS]; CPU_TILE];
+    for part in 0..CPU_ROWS / ROWS {
+        // Four named arrays stay in registers, where an array of arrays would not.
+        let [mut a, mut b, mut c, mut d] = tile[0].map(|bias| [bias; ROWS]);
+        for (x, weights) in chunk.iter().zip(&tile[1..]) {
+            let x = &x.as_chunks().0[part];
+            add::<T, SQUARES, ROWS>(&mut a, x, weights[0]);
+            add::<T, SQUARES, ROWS>(&mut b, x, weights[1]);
+            add::<T, SQUARES, ROWS>(&mut c, x, weights[2]);
+            add::<T, SQUARES, ROWS>(&mut d, x, weights[3]);
+        }
+        for (sums, own) in sums.iter_mut().zip([a, b, c, d]) {
+            sums.as_chunks_mut().0[part] = own;
+        }
     }
-    [a, b, c, d]
+    sums
 }
 
 /// For each row, the nearest of `centres` and the squared distance to it.

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, FixedSizeListArray, Int32Array, UInt32Array, UInt64Array};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int32Array, UInt32Array};
 use arrow::compute::kernels::{boolean, cmp, numeric, zip::zip};
-use arrow::compute::{CastOptions, cast, cast_with_options, interleave, take};
+use arrow::compute::{CastOptions, cast, cast_with_options, take};
 use arrow::datatypes::{DataType, Float64Type, Int32Type, Int64Type, UInt32Type};
 use num_traits::Float;
 
+use super::host_lists::{elements, list};
 use super::op::{key_of_float, seconds_ratio};
 use super::{Arithmetic, CastMode, Comparison, Functions, Keys, Node, Op, Operand, Scale, random};
 use crate::simd::{Real, vectorized, with_real};
@@ -58,7 +59,9 @@ pub(super) fn apply(node: &Node, args: &[Operand], rows: usize, functions: &dyn 
         Op::OneHot(width) => sparse::one_hot(&column(0)?, *width)?,
         Op::Stir => random::stir(&column(0)?, &column(1)?),
         Op::Fraction => random::fraction(&column(0)?),
-        Op::Element { index, width, column: name } => cast(&element(&column(0)?, *index, *width, name)?, to)?,
+        Op::Element { index, width, column: name } => {
+            cast(&elements(&column(0)?, *index..index + 1, *width, name)?[0], to)?
+        }
         Op::List => {
             let columns: Vec<ArrayRef> = (0..args.len()).map(column).collect::<Result<_>>()?;
             list(&columns[0], &columns[1..], to)?
@@ -107,7 +110,23 @@ fn compare(how: Comparison, left: &Operand, right: &Operand) -> Result<BooleanAr
     Ok(kernel(&one_zero(left), &one_zero(right))?)
 }
 
+/// Arrow's cast does not use wide vectors.
+fn refloated<From: Real, To: Real>(array: &ArrayRef) -> ArrayRef {
+    let (values, mut converted) = (From::slice(array), Vec::with_capacity(array.len()));
+    vectorized!(for (to, &x) in converted.spare_capacity_mut().iter_mut().zip(values) {
+        to.write(To::of(x.into()));
+    });
+    // SAFETY: the loop wrote one result for each value.
+    unsafe { converted.set_len(values.len()) };
+    To::array(converted, array.nulls().cloned())
+}
+
 fn convert(array: &ArrayRef, to: &DataType, mode: &CastMode) -> Result<ArrayRef> {
+    match (array.data_type(), to) {
+        (DataType::Float32, DataType::Float64) => return Ok(refloated::<f32, f64>(array)),
+        (DataType::Float64, DataType::Float32) => return Ok(refloated::<f64, f32>(array)),
+        _ => {}
+    }
     let options = CastOptions { safe: *mode == CastMode::Null, ..CastOptions::default() };
     let converted = cast_with_options(array, to, &options);
     let CastMode::Conform { column } = mode else {
@@ -191,55 +210,4 @@ fn indicator<T: Real>(categories: &ArrayRef, which: Option<i32>) -> ArrayRef {
         }
     }
     T::array(flags, None)
-}
-
-fn element(lists: &ArrayRef, index: usize, width: usize, column: &str) -> Result<ArrayRef> {
-    #[inline(always)]
-    fn gather(
-        lists: &ArrayRef,
-        values: &ArrayRef,
-        start: impl Fn(usize) -> usize,
-        (index, width, column): (usize, usize, &str),
-    ) -> Result<ArrayRef> {
-        let rows = 0..lists.len();
-        let whole =
-            lists.null_count() == 0 && rows.clone().fold(true, |all, row| all & (start(row + 1) - start(row) == width));
-        if whole {
-            let first = start(0) + index;
-            return Ok(take(
-                values,
-                &UInt64Array::from_iter_values(rows.map(|row| (first + row * width) as u64)),
-                None,
-            )?);
-        }
-        let position = |row| match start(row + 1) - start(row) {
-            _ if lists.is_null(row) => Ok(None),
-            length if length == width => Ok(Some((start(row) + index) as u64)),
-            length => Err(Error::Data(format!(
-                "column \"{column}\" has a list of {length} numbers where {width} are expected"
-            ))),
-        };
-        Ok(take(values, &rows.map(position).collect::<Result<UInt64Array>>()?, None)?)
-    }
-    let wanted = (index, width, column);
-    if let Some(list) = lists.as_list_opt::<i32>() {
-        gather(lists, list.values(), |row| list.value_offsets()[row] as usize, wanted)
-    } else if let Some(list) = lists.as_list_opt::<i64>() {
-        gather(lists, list.values(), |row| list.value_offsets()[row] as usize, wanted)
-    } else {
-        let list = lists.as_fixed_size_list();
-        gather(lists, list.values(), |row| row * list.value_length() as usize, wanted)
-    }
-}
-
-fn list(like: &ArrayRef, elements: &[ArrayRef], to: &DataType) -> Result<ArrayRef> {
-    let (DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _)) = to else {
-        return Err(Error::Internal(format!("{to} is not a list")));
-    };
-    let width = elements.len();
-    let row_major: Vec<_> = (0..like.len() * width).map(|at| (at % width, at / width)).collect();
-    let elements: Vec<&dyn Array> = elements.iter().map(AsRef::as_ref).collect();
-    let values = interleave(&elements, &row_major)?;
-    let lists = FixedSizeListArray::try_new(item.clone(), width as i32, values, like.logical_nulls())?;
-    Ok(cast(&lists, to)?)
 }

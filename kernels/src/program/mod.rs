@@ -10,6 +10,7 @@ mod dense;
 mod forest;
 mod gpu;
 mod graph;
+mod host_lists;
 mod host_ops;
 pub(crate) mod loader;
 mod one_row;

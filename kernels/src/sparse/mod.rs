@@ -13,8 +13,11 @@ pub(crate) use gpu::{Factors, column_of, one_hot_on_gpu, products_on_gpu, sums_o
 use serde::{Deserialize, Serialize};
 
 use crate::program::packed;
-use crate::simd::Real;
+use crate::simd::{Real, prefetch, vectorized};
 use crate::{Error, Result};
+
+/// A matrix of this size stays in a near cache.
+const CACHED_BYTES: usize = 1 << 21;
 
 static ENTRY: LazyLock<Fields> = LazyLock::new(|| {
     [("index", DataType::Int32), ("value", DataType::Float32)]
@@ -72,6 +75,21 @@ pub(crate) fn array(
     Ok(Arc::new(ListArray::try_new(item, OffsetBuffer::new(ends.into()), Arc::new(entries(indices, values)), nulls)?))
 }
 
+/// Runs `body` for pieces of `0..count` whose sizes are constants, so that their sums stay in registers.
+macro_rules! in_pieces {
+    ($count:expr, $first:ident, $size:ident => $body:expr) => {
+        in_pieces!($count, $first, $size => $body, 16, 8, 4, 2, 1)
+    };
+    ($count:expr, $first:ident, $size:ident => $body:expr, $($each:literal),+) => {{
+        let mut $first = 0;
+        $(while $count - $first >= $each {
+            const $size: usize = $each;
+            $body;
+            $first += $size;
+        })+
+    }};
+}
+
 /// A host column, in which a NULL row is an empty one.
 pub struct SparseRows<'a> {
     lists: &'a ListArray,
@@ -94,6 +112,23 @@ impl<'a> SparseRows<'a> {
         pairs.map(|(&index, &value)| (index as usize, value.into()))
     }
 
+    /// The entries below `width`, as `reading` has them.
+    #[inline(always)]
+    pub(crate) fn read(&self, row: usize, reading: Reading, width: usize) -> impl Iterator<Item = (usize, f64)> {
+        self.row(row).filter(move |entry| entry.0 < width).map(move |(index, value)| (index, reading.of(value)))
+    }
+
+    /// Starts bringing into cache the `count` numbers that `matrix` has for each index of a row, if there is that row.
+    #[inline(always)]
+    fn prefetch(&self, row: usize, matrix: &[f64], count: usize) {
+        if row < self.lists.len() && size_of_val(matrix) > CACHED_BYTES {
+            for numbers in self.row(row).filter_map(|(index, _)| matrix.get(index.checked_mul(count)?..)?.get(..count))
+            {
+                numbers.iter().step_by(8).chain(numbers.last()).for_each(prefetch);
+            }
+        }
+    }
+
     /// Adds each row's products with the matrix of `columns.len()` numbers for each index.
     pub(crate) fn add_products<T: Real>(
         &self,
@@ -102,39 +137,62 @@ impl<'a> SparseRows<'a> {
         matrix: &[f64],
         columns: &mut [Vec<T>],
     ) {
-        let (count, mut sums) = (columns.len(), vec![0.0; columns.len()]);
-        let width = matrix.len() / count;
-        for (at, row) in rows.enumerate() {
-            let entries =
-                self.row(row).filter(|entry| entry.0 < width).map(|(index, value)| (index, reading.of(value)));
-            if let [only] = columns {
-                only[at] +=
-                    T::of(entries.map(|(index, value)| value * matrix[index]).fold(0.0, |sum, term| sum + term));
-                continue;
-            }
-            sums.fill(0.0);
+        #[inline(always)]
+        fn piece<const SIZE: usize>(
+            entries: impl Iterator<Item = (usize, f64)>,
+            matrix: &[f64],
+            count: usize,
+        ) -> [f64; SIZE] {
+            let mut sums = [0.0; SIZE];
             for (index, value) in entries {
-                sums.iter_mut().zip(&matrix[index * count..]).for_each(|(sum, weight)| *sum += value * weight);
+                let weights = &matrix[index * count..][..SIZE];
+                for lane in 0..SIZE {
+                    sums[lane] = value.mul_add(weights[lane], sums[lane]);
+                }
             }
-            columns.iter_mut().zip(&sums).for_each(|(column, &sum)| column[at] += T::of(sum));
+            sums
         }
+        let (count, width) = (columns.len(), matrix.len() / columns.len());
+        vectorized!(for (at, row) in rows.enumerate() {
+            self.prefetch(row + 1, matrix, count);
+            in_pieces!(count, first, SIZE => {
+                let sums = piece::<SIZE>(self.read(row, reading, width), &matrix[first..], count);
+                columns[first..].iter_mut().zip(sums).for_each(|(column, sum)| column[at] += T::of(sum));
+            });
+        })
     }
 
-    /// Adds a row's entries times `factors` to the sums from `first` on, of the `count` that each index has.
-    #[inline(always)]
-    pub(crate) fn add_to_sums(
+    /// Adds each row's entries, times its value in each of `factors`, to the sums that each index has for those.
+    pub(crate) fn add_to_sums<T: Real>(
         &self,
-        row: usize,
+        rows: Range<usize>,
         reading: Reading,
-        (first, count): (usize, usize),
-        factors: &[f64],
+        factors: &[Vec<T>],
         sums: &mut [f64],
     ) {
-        let width = sums.len() / count;
-        for (index, value) in self.row(row).filter(|entry| entry.0 < width) {
-            let places = sums[index * count + first..].iter_mut();
-            places.zip(factors).for_each(|(sum, factor)| *sum += reading.of(value) * factor);
+        #[inline(always)]
+        fn piece<const SIZE: usize>(
+            entries: impl Iterator<Item = (usize, f64)>,
+            factors: [f64; SIZE],
+            sums: &mut [f64],
+            count: usize,
+        ) {
+            for (index, value) in entries {
+                let sums = &mut sums[index * count..][..SIZE];
+                for lane in 0..SIZE {
+                    sums[lane] = value.mul_add(factors[lane], sums[lane]);
+                }
+            }
         }
+        let (count, width) = (factors.len(), sums.len() / factors.len());
+        vectorized!(for (at, row) in rows.enumerate() {
+            self.prefetch(row + 1, sums, count);
+            in_pieces!(count, first, SIZE => {
+                let mut own = [0.0; SIZE];
+                own.iter_mut().zip(&factors[first..]).for_each(|(own, factors)| *own = factors[at].into());
+                piece(self.read(row, reading, width), own, &mut sums[first..], count);
+            });
+        })
     }
 }
 
@@ -196,12 +254,19 @@ impl Sparse {
                 rows.add_products(0..array.len(), *reading, matrix, &mut columns)
             }
             Sparse::Extent => {
-                for (row, (index, value)) in
-                    (0..array.len()).flat_map(|row| rows.row(row).map(move |entry| (row, entry)))
-                {
-                    columns[0][row] = columns[0][row].max(f64::from(index as u32) + 1.0);
-                    columns[1][row] = columns[1][row].min(value);
-                    columns[2][row] += value * value;
+                for row in 0..array.len() {
+                    let (end, least, squares) =
+                        rows.row(row).fold((0, 0.0, 0.0), |(end, least, squares), (index, value)| {
+                            (
+                                end.max(u64::from(index as u32) + 1),
+                                if value < least { value } else { least },
+                                squares + value * value,
+                            )
+                        });
+                    columns
+                        .iter_mut()
+                        .zip([end as f64, least, squares])
+                        .for_each(|(column, found)| column[row] = found);
                 }
             }
         }

@@ -1,6 +1,7 @@
 //! Opens the files and the models that a statement names. Planning cannot wait for either.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
@@ -96,9 +97,9 @@ impl References {
         let (mut named, mut opened) = (Named::default(), References::default());
         visit(statement, &mut named)?;
         for name in named.models {
-            if !opened.models.contains_key(&name) {
-                let loaded = store.get(&name).await?;
-                opened.models.insert(name, loaded.model.clone());
+            if let Entry::Vacant(place) = opened.models.entry(name) {
+                let loaded = store.get(place.key()).await?;
+                place.insert(loaded.model.clone());
                 Scope::of(state.config()).models.lock().push(loaded);
             }
         }

@@ -21,6 +21,11 @@ const FEW_FEATURES: usize = 2048;
 /// cannot make the devices disagree.
 const SIGN_TOLERANCE: f64 = 1e-5;
 
+/// Above this ratio of their products' least eigenvalue to the greatest, vectors are made orthonormal from those alone.
+const WELL_CONDITIONED: f64 = 1e-9;
+/// The angle by which a direction may still turn when refining stops.
+const SETTLED: f64 = 1e-5;
+
 pub(super) const SVD_SOLVER: OptionSpec = OptionSpec::new(
     &["svd_solver", "algorithm"],
     Kind::Choice(&["auto", "full", "randomized"]),
@@ -38,7 +43,7 @@ pub(super) const fn n_iter(default: i64) -> OptionSpec {
     OptionSpec::new(
         &["n_iter", "iterated_power"],
         Kind::Count { least: 0, default: Some(default) },
-        "How often 'randomized' refines its vectors.",
+        "How often 'randomized' refines its vectors, unless they settle sooner.",
     )
 }
 
@@ -67,6 +72,16 @@ fn orthonormal(matrix: &Mat<f64>, gram: Mat<f64>, noise: f64) -> Result<(Mat<f64
         column *= faer::Scale(if value > noise * values[0] { value.sqrt().recip() } else { 0.0 });
     }
     Ok((matrix * rotation, values))
+}
+
+/// Whether the matrix leaves the best `count` directions of a basis as they are. `gram` has the products of the basis's
+/// images with one another, and `reduced` those with the basis.
+fn has_settled(gram: &Mat<f64>, reduced: Mat<f64>, count: usize) -> Result<bool> {
+    let (values, directions) = eigen(((&reduced + reduced.transpose()) / 2.0).as_ref())?;
+    Ok(values.iter().zip(directions.col_iter()).take(count).all(|(value, direction)| {
+        let square = direction.transpose() * gram * direction;
+        (square - value * value).abs() < (SETTLED * value).powi(2)
+    }))
 }
 
 impl Axes {
@@ -106,8 +121,12 @@ impl Axes {
             (ChaCha8Rng::seed_from_u64(options.seed()), 1 + options.count(&N_ITER).unwrap_or_default());
         let (mut image, mut basis) =
             (Mat::from_fn(used.len(), size, |_, _| random.random_range(-1.0..1.0)), Mat::new());
+        // In this unit no product of products overflows.
+        let unit = used.iter().map(|&feature| summary.squares(feature)).sum::<f64>().max(f64::MIN_POSITIVE);
+        let mut gram = image.transpose() * &image;
         for pass in 0..passes {
-            basis = image.qr().compute_thin_Q();
+            let (rotated, values) = orthonormal(&image, gram, 0.0)?;
+            basis = if values[size - 1] > WELL_CONDITIONED * values[0] { rotated } else { image.qr().compute_thin_Q() };
             let mut numbers = vec![0.0; size * (width + 1)];
             for (own, vector) in numbers.chunks_mut(width + 1).zip(basis.col_iter()) {
                 used.iter().zip(vector.iter()).for_each(|(&feature, &entry)| own[1 + feature] = entry);
@@ -115,9 +134,13 @@ impl Axes {
             }
             let gradient = objective.at(dataset, &numbers)?.1;
             image = Mat::from_fn(used.len(), size, |at, vector| {
-                gradient[vector * (width + 1) + 1 + used[at]] / (2.0 * summary.weight)
+                gradient[vector * (width + 1) + 1 + used[at]] / (2.0 * summary.weight) / unit
             });
             dataset.watch.iterated(pass + 1, passes, None);
+            gram = image.transpose() * &image;
+            if has_settled(&gram, basis.transpose() * &image, count)? {
+                break;
+            }
         }
         dataset.clear_workspaces();
         let noise = if design.is_single(&dataset.graph) { 1e-7 } else { 1e-13 };
@@ -131,6 +154,7 @@ impl Axes {
                 .for_each(|(at, &feature)| vector[feature] = found[(at, axis)]);
             with_positive_peak(vector)
         };
+        squares.iter_mut().for_each(|square| *square *= unit);
         squares.resize(count, 0.0);
         Ok(Axes { vectors: (0..count).map(vector).collect(), squares, summary })
     }
