@@ -20,6 +20,7 @@ import data
 import numpy as np
 import peers
 import pyarrow.parquet as pq
+from beyond_memory import BeyondMemory
 from data import Split
 from ours import Warpframe, pipeline_sql, quoted
 from relational import Relational
@@ -184,6 +185,9 @@ class Benchmark:
     def cpu_toolkit(self) -> None:
         Toolkit(self.ours, self.folder, self.report, "cpu", self.options.rows, self.options.only).run()
 
+    def beyond_memory(self) -> None:
+        BeyondMemory(self.ours, self.folder, self.report).run()
+
     def tpch(self) -> None:
         self.relational.tpch()
 
@@ -208,6 +212,7 @@ class Benchmark:
 
 SUITES = ["gpu", "auto", "resident", "cpu", "memory", "files", "cold", "csv", "start", "trees", "cpu_trees"]
 SUITES += ["tpch", "tpch_auto", "operations", "features", "embedded", "flight", "load", "toolkit", "cpu_toolkit"]
+SUITES += ["beyond_memory"]
 SUITES_WITHOUT_A_GPU = ["cpu", "memory", "csv", "start", "cpu_trees", "embedded", "flight", "load", "cpu_toolkit"]
 
 

@@ -37,6 +37,13 @@ impl EngineBuilder {
         self
     }
 
+    /// Uses only the GPUs with these of CUDA's numbers.
+    pub fn devices(mut self, ordinals: impl IntoIterator<Item = usize>) -> Self {
+        self.settings.devices = Some(ordinals.into_iter().collect());
+        self
+    }
+
+    /// Limits the memory that is used on each GPU.
     pub fn device_memory_limit(mut self, bytes: usize) -> Self {
         self.settings.device_memory_limit = Some(bytes);
         self

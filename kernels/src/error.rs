@@ -19,6 +19,17 @@ pub enum Error {
          {limit}; raise warpframe.device_memory_limit or SET warpframe.device = 'cpu'"
     )]
     OutOfMemory { wanted: usize, used: usize, limit: usize },
+    #[error(
+        "{purpose} needs all rows at once, in {needed} bytes, and {limit} are the most that {}",
+        if *is_on_gpu { "the GPU may hold; raise warpframe.device_memory_limit or SET warpframe.device = 'cpu'" } else { "rows may take on the host; raise warpframe.memory_limit" }
+    )]
+    TooLarge { purpose: &'static str, needed: usize, limit: usize, is_on_gpu: bool },
+    #[error("cannot keep the rows that do not fit in memory in {}: {cause}; free some space there, or name another folder in TMPDIR", folder.display())]
+    Spill { folder: PathBuf, cause: String },
+    #[error(
+        "the rows that do not fit in memory take over {0} bytes on disk; raise warpframe.memory_limit or datafusion.runtime.max_temp_directory_size"
+    )]
+    TooMuchSpilled(u64),
     #[error("the GPU joins, groups and sorts at most 2,147,483,648 rows; SET warpframe.device = 'cpu'")]
     TooManyRows,
     #[error("cannot read {}: {cause}", path.display())]
@@ -40,6 +51,15 @@ pub enum Error {
 }
 
 impl Error {
+    pub fn is_device_full(&self) -> bool {
+        match self {
+            Error::OutOfMemory { .. } | Error::TooLarge { is_on_gpu: true, .. } => true,
+            // The driver needs memory too, as for a kernel's code.
+            Error::Driver { status, .. } => status.ends_with("OUT_OF_MEMORY"),
+            _ => false,
+        }
+    }
+
     pub(crate) fn file(path: &Path, cause: impl ToString) -> Self {
         Error::File { path: path.to_owned(), cause: cause.to_string() }
     }

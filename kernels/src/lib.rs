@@ -7,6 +7,7 @@ pub mod dataset;
 mod error;
 pub mod gpu;
 pub mod ipc;
+pub mod memory;
 pub mod parquet;
 pub mod passes;
 mod products;
@@ -35,6 +36,16 @@ impl Device {
         match self {
             Device::Cpu => "cpu",
             Device::Gpu(_) => "gpu",
+        }
+    }
+
+    /// Of the GPUs that work with this one, that which has the batch.
+    pub fn holding(&self, batch: &column::Batch) -> Device {
+        match self {
+            Device::Gpu(gpu) => {
+                Device::Gpu(batch.ordinal().and_then(|ordinal| gpu.teammate(ordinal)).unwrap_or_else(|| gpu.clone()))
+            }
+            Device::Cpu => Device::Cpu,
         }
     }
 

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray, UInt32Array, new_null_array};
 use arrow::datatypes::DataType::{Float64, Int64, Utf8};
 use arrow::datatypes::{Field, Fields, Schema, SchemaRef};
-use warpframe_kernels::column::Batch;
-use warpframe_kernels::dataset::Dataset;
+use warpframe_kernels::dataset::{Dataset, Shard};
 use warpframe_kernels::program::{Graph, NodeId, Runtime, stirred};
 use warpframe_kernels::watch::Watch;
 
@@ -136,12 +135,12 @@ impl Evaluation {
 
     pub fn run(
         &self,
-        batches: Vec<Batch>,
+        shards: Vec<Shard>,
         runtime: Runtime,
         watch: Watch,
         warnings: &mut Vec<String>,
     ) -> Result<RecordBatch> {
-        let dataset = Dataset::new(self.graph.clone(), &self.columns, batches, runtime, watch);
+        let dataset = Dataset::new(self.graph.clone(), &self.columns, shards, runtime, watch);
         if self.report == Report::PermutationImportance {
             return Ok(RecordBatch::try_new(self.schema.clone(), self.importances(dataset)?)?);
         }
@@ -183,8 +182,7 @@ impl Evaluation {
         let (features, scoring) =
             (self.feature_columns(), Scoring::new(&self.options, &self.model.algorithm, self.model.head.task())?);
         let score = |rows: Dataset| scoring.of(&mut Scorer::new(rows, &self.model.head, &self.outputs)?);
-        let mut whole = dataset.in_one_shard(&self.outputs)?;
-        drop(dataset);
+        let (mut whole, _claim) = dataset.into_one_shard(&self.outputs, "permutation_importance")?;
         let (unshuffled, mut losses) = (score(whole.fork())?, vec![Vec::new(); features.len()]);
         for repeat in 0..self.options.count(&N_REPEATS).unwrap_or_default() {
             let order = permutation(whole.rows(), stirred(self.options.seed(), repeat as u64));

@@ -1,12 +1,12 @@
-//! A session's view of the GPU, which is opened only when it is worth the wait.
+//! A session's view of the GPUs, which are opened only when that is worth the wait.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::{Arc, Once};
 
 use datafusion::arrow::array::{ArrayRef, RecordBatch, StringArray, UInt64Array};
 use datafusion::common::Result;
 use datafusion::execution::memory_pool::MemoryPool;
-use warpframe_kernels::gpu::Gpu;
+use warpframe_kernels::gpu::{Gpu, Gpus};
 
 use crate::device_queue::DeviceQueue;
 use crate::{DeviceChoice, Settings, blocking, external};
@@ -28,8 +28,8 @@ pub(crate) enum Choice {
 #[derive(Debug, Default)]
 pub(crate) struct Devices {
     pub queue: DeviceQueue,
-    /// Its budget covers everything that the session holds on the device.
-    gpu: OnceLock<Gpu>,
+    /// Their budgets cover everything that the session holds on them.
+    gpus: Gpus,
     /// Work that went to the CPU only because the GPU was not open.
     forgone: AtomicU64,
 }
@@ -37,19 +37,14 @@ pub(crate) struct Devices {
 impl Devices {
     pub fn gpu(&self, settings: &Settings) -> warpframe_kernels::Result<Gpu> {
         Gpu::check_not_lost()?;
-        let gpu = match self.gpu.get() {
-            Some(gpu) => gpu,
-            None => {
-                let opened = blocking(Gpu::open)?;
-                self.gpu.get_or_init(|| opened)
-            }
-        };
-        Ok(gpu.clone().with_limit(settings.device_memory_limit.unwrap_or(gpu.memory_limit())))
+        let open = || self.gpus.open(settings.devices.clone(), settings.device_memory_limit);
+        if Gpu::is_open() { open() } else { blocking(open) }
     }
 
-    pub fn open_in_background() {
+    pub fn open_in_background(settings: &Settings) {
         static STARTED: Once = Once::new();
-        STARTED.call_once(|| drop(std::thread::spawn(Gpu::open)));
+        let team = settings.devices.clone();
+        STARTED.call_once(|| drop(std::thread::spawn(|| Gpus::default().open(team, None))));
     }
 
     /// What the settings decide, or the place of the rows, if they do.
@@ -62,8 +57,8 @@ impl Devices {
         }
     }
 
-    /// `work` is for all threads, and `held` is the device memory that it takes.
-    pub fn by_size(&self, settings: &Settings, work: f64, held: f64, will_run: bool) -> Choice {
+    /// `work` is for all threads, and `held` is the device memory that it takes, on one GPU unless it `spreads`.
+    pub fn by_size(&self, settings: &Settings, work: f64, (held, spreads): (f64, bool), will_run: bool) -> Choice {
         let work = work / rayon::current_num_threads() as f64;
         if work < OPEN_GPU_WORK {
             return Choice::Cpu("the job is too small for the GPU".into());
@@ -71,14 +66,17 @@ impl Devices {
         if !Gpu::is_open() && work < CLOSED_GPU_WORK {
             // Many such jobs together are worth it, though no one of them is worth the wait.
             if will_run && self.forgone.fetch_add(work as u64, Relaxed) as f64 + work >= CLOSED_GPU_WORK {
-                Devices::open_in_background();
+                Devices::open_in_background(settings);
             }
             return Choice::Cpu("the job is too small to be worth opening a GPU".into());
         }
         // What holds its input waits for others to finish; what streams had better not.
         let taken = |gpu: &Gpu| if held > 0.0 { self.queue.resident(gpu) } else { gpu.memory_used() };
         match self.gpu(settings) {
-            Ok(gpu) if held + taken(&gpu) as f64 + STAGING_BYTES > gpu.memory_limit() as f64 => {
+            Ok(gpu)
+                if held / (if spreads { gpu.team_size() as f64 } else { 1.0 }) + taken(&gpu) as f64 + STAGING_BYTES
+                    > gpu.memory_limit() as f64 =>
+            {
                 Choice::Cpu("the job may not fit in the device's memory".into())
             }
             Ok(gpu) => Choice::Gpu(gpu),
@@ -87,26 +85,27 @@ impl Devices {
     }
 
     pub fn release_idle_memory(&self) {
-        if let Some(gpu) = self.gpu.get() {
+        if self.gpus.have_been_used() {
             // A failure means that the device is lost, which its next use reports.
-            let _ = blocking(|| gpu.release_idle_memory());
+            let _ = blocking(Gpu::release_idle_memory);
         }
     }
 
     /// SHOW DEVICES.
     pub fn table(&self, settings: &Settings, host: &dyn MemoryPool) -> Result<RecordBatch> {
         let cpu = format!("{} threads", rayon::current_num_threads());
-        let mut rows = vec![("cpu", cpu, [None, settings.memory_limit, Some(host.reserved()), None])];
-        if let Ok(gpu) = self.gpu(settings) {
+        let mut rows = vec![("cpu".to_owned(), cpu, [None, settings.memory_limit, Some(host.reserved()), None])];
+        for gpu in self.gpu(settings).map_or(Vec::new(), |first| blocking(|| first.team())) {
+            let device = if gpu.ordinal() == 0 { "gpu".into() } else { format!("gpu:{}", gpu.ordinal()) };
             let total = gpu.properties().total_memory;
             let memory = [total, gpu.memory_limit(), gpu.memory_used(), gpu.memory_peak()];
-            rows.push(("gpu", gpu.properties().name.clone(), memory.map(Some)));
+            rows.push((device, gpu.properties().name.clone(), memory.map(Some)));
         }
         let bytes = |which: usize| -> ArrayRef {
             Arc::new(UInt64Array::from_iter(rows.iter().map(|row| row.2[which].map(|bytes| bytes as u64))))
         };
         Ok(RecordBatch::try_from_iter([
-            ("device", Arc::new(StringArray::from_iter_values(rows.iter().map(|row| row.0))) as ArrayRef),
+            ("device", Arc::new(StringArray::from_iter_values(rows.iter().map(|row| &row.0))) as ArrayRef),
             ("name", Arc::new(StringArray::from_iter_values(rows.iter().map(|row| &row.1)))),
             ("memory_total", bytes(0)),
             ("memory_limit", bytes(1)),

@@ -65,9 +65,11 @@ impl ErrorKind {
         }
         match kernel_error(error) {
             Some(KernelError::NoGpu(_) | KernelError::Driver { .. } | KernelError::Lost(_)) => ErrorKind::Device,
-            Some(KernelError::OutOfMemory { .. }) => ErrorKind::OutOfMemory,
+            Some(KernelError::OutOfMemory { .. } | KernelError::TooLarge { .. } | KernelError::TooMuchSpilled(_)) => {
+                ErrorKind::OutOfMemory
+            }
             Some(KernelError::Compile { .. } | KernelError::Internal(_)) => ErrorKind::Internal,
-            Some(KernelError::File { .. }) => ErrorKind::Storage,
+            Some(KernelError::File { .. } | KernelError::Spill { .. }) => ErrorKind::Storage,
             Some(KernelError::Cancelled) => ErrorKind::Cancelled,
             _ => ErrorKind::Invalid,
         }
@@ -83,7 +85,7 @@ fn kernel_error<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a 
 
 pub(crate) fn is_device_full(error: &DataFusionError) -> bool {
     let DataFusionError::External(inner) = error.find_root() else { return false };
-    matches!(kernel_error(&**inner), Some(KernelError::OutOfMemory { .. }))
+    kernel_error(&**inner).is_some_and(KernelError::is_device_full)
 }
 
 /// An error of the same kind, which says what was being done and then the cause.

@@ -10,6 +10,7 @@ mod error;
 mod expressions;
 mod failure;
 mod files;
+mod host_memory;
 mod model_store;
 mod operators;
 mod placement;

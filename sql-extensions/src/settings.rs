@@ -3,10 +3,11 @@
 use std::any::Any;
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use datafusion::common::config::{ConfigEntry, ConfigExtension, ConfigOptions, ExtensionOptions};
 use datafusion::common::{Result, config_datafusion_err, config_err};
-use warpframe_kernels::gpu::Gpu;
+use warpframe_kernels::gpu::{Gpu, Gpus};
 use warpframe_models::names::suggestion;
 
 use crate::{blocking, external};
@@ -44,7 +45,9 @@ impl fmt::Display for DeviceChoice {
 pub struct Settings {
     pub device: DeviceChoice,
     pub require_gpu: bool,
-    /// In bytes. By default, nearly all that was free when the device was opened.
+    /// CUDA's numbers of the GPUs to use. By default, all.
+    pub devices: Option<Arc<[usize]>>,
+    /// In bytes, for each GPU. By default, nearly all that was free when the device was opened.
     pub device_memory_limit: Option<usize>,
     /// In bytes, on the host. By default there is none.
     pub memory_limit: Option<usize>,
@@ -65,6 +68,14 @@ impl Settings {
 
     /// Fails at once where the settings ask for a GPU and there is none.
     pub(crate) fn check(&self) -> Result<()> {
+        if let Some(devices) = &self.devices {
+            if devices.is_empty() || (1..devices.len()).any(|at| devices[..at].contains(&devices[at])) {
+                return config_err!("warpframe.devices must name one GPU or more, each once");
+            }
+            for &ordinal in devices.iter() {
+                blocking(|| Gpus::default().open(Some([ordinal].into()), None)).map_err(external)?;
+            }
+        }
         if self.effective_device() == DeviceChoice::Gpu && !Gpu::is_open() {
             blocking(Gpu::open).map_err(external)?;
         }
@@ -80,6 +91,14 @@ pub fn parse_size(text: &str) -> Option<usize> {
     let power = ["", "K", "M", "G", "T"].iter().position(|known| *known == prefix)?;
     let bytes = number.trim().parse::<f64>().ok()? * 1024f64.powi(power as i32);
     (bytes >= 1.0).then_some(bytes as usize)
+}
+
+/// Reads a list of GPUs such as `0,1`. `all` is `Some(None)`.
+pub(crate) fn parse_devices(text: &str) -> Option<Option<Arc<[usize]>>> {
+    match text.trim().eq_ignore_ascii_case("all") {
+        true => Some(None),
+        false => text.split(',').map(|ordinal| ordinal.trim().parse().ok()).collect::<Option<_>>().map(Some),
+    }
 }
 
 impl ConfigExtension for Settings {
@@ -111,6 +130,10 @@ impl ExtensionOptions for Settings {
                 Ok(required) => new.require_gpu = required,
                 Err(_) => return config_err!("warpframe.require_gpu must be true or false, not '{value}'"),
             },
+            "devices" => match parse_devices(value) {
+                Some(devices) => new.devices = devices,
+                None => return config_err!("warpframe.devices must be 'all' or numbers such as '0,1', not '{value}'"),
+            },
             "device_memory_limit" => new.device_memory_limit = size()?,
             "memory_limit" => new.memory_limit = size()?,
             _ => {
@@ -131,10 +154,12 @@ impl ExtensionOptions for Settings {
             description,
         };
         let bytes = |limit: Option<usize>| limit.map(|bytes| bytes.to_string());
+        let listed = |devices: &[usize]| Vec::from_iter(devices.iter().map(usize::to_string)).join(",");
         vec![
             entry("device", Some(self.device.to_string()), "Where work runs: auto, gpu or cpu"),
             entry("require_gpu", Some(self.require_gpu.to_string()), "Make any fall-back to the CPU an error"),
-            entry("device_memory_limit", bytes(self.device_memory_limit), "The most device memory to use"),
+            entry("devices", Some(self.devices.as_deref().map_or("all".into(), listed)), "Which GPUs to use"),
+            entry("device_memory_limit", bytes(self.device_memory_limit), "The most memory to use on each GPU"),
             entry("memory_limit", bytes(self.memory_limit), "The most host memory that operators may hold"),
         ]
     }

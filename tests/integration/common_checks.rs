@@ -108,7 +108,7 @@ pub fn apply(algorithm: &Algorithm, source: &str) -> String {
     format!("SELECT {columns} FROM {function}(m, {source})")
 }
 
-fn results(db: &Db, algorithm: &Algorithm, weighted: bool, source: &str) -> Vec<f64> {
+pub fn results(db: &Db, algorithm: &Algorithm, weighted: bool, source: &str) -> Vec<f64> {
     db.run(&train(algorithm, weighted, source));
     db.numbers(&apply(algorithm, "t"))
 }

@@ -214,7 +214,7 @@ fn errors_have_kinds() {
         ("FROM 'nowhere.csv'", ErrorKind::NotFound),
         ("DESCRIBE MODEL none", ErrorKind::NotFound),
         ("CREATE TABLE t (x INT); CREATE TABLE t (x INT)", ErrorKind::AlreadyExists),
-        ("SET warpframe.memory_limit = '1KB'; TRAIN standardize FROM range(100000)", ErrorKind::OutOfMemory),
+        ("SET warpframe.memory_limit = '1KB'; TRAIN robust_scaler FROM range(100000)", ErrorKind::OutOfMemory),
     ] {
         assert_eq!(db.try_run(sql).unwrap_err().kind(), kind, "{sql}");
     }

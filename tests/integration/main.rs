@@ -1,6 +1,7 @@
 //! Every test that runs SQL. Those that need a GPU are ignored unless asked for; files are found
 //! relative to the repository's root.
 
+mod beyond_memory;
 mod command;
 mod common_checks;
 mod corpus;
@@ -31,3 +32,4 @@ mod tpch;
 #[path = "../../benches/tpch_queries.rs"]
 mod tpch_queries;
 mod trees;
+mod whole_machine;

@@ -3,14 +3,15 @@
 use datafusion::parquet::file::properties::WriterProperties;
 use warpframe::DeviceChoice;
 
+use crate::beyond_memory::{device_memory, sample_file};
 use crate::common_checks::sample;
-use crate::support::{Db, batch, doubles, floats, on_both_devices, write_parquet};
+use crate::support::{Db, batch, doubles, on_both_devices, write_parquet};
 
 const PIPELINE: &str =
     "|> CALL standardize() |> EXTEND x0 * x0 AS q, ln(1 + abs(x3)) AS l |> CALL pca(n_components => 4)";
 
 /// The physical plan's lines.
-pub fn plan(db: &Db, explain: &str) -> Vec<String> {
+pub pub fn plan(db: &Db, explain: &str) -> Vec<String> {
     db.texts(explain).pop().unwrap().lines().map(|line| line.trim().to_owned()).collect()
 }
 
@@ -25,7 +26,7 @@ pub fn outline(db: &Db, query: &str) -> String {
 }
 
 /// The sum of a metric over all operators.
-pub fn total(plan: &[String], metric: &str) -> f64 {
+pub pub fn total(plan: &[String], metric: &str) -> f64 {
     let value = |rest: &str| {
         let (number, unit) =
             rest.split([',', ']']).next().map(|text| text.split_once(' ').unwrap_or((text, ""))).unwrap();
@@ -35,22 +36,12 @@ pub fn total(plan: &[String], metric: &str) -> f64 {
     plan.iter().filter_map(|line| line.split_once(&format!("{metric}="))).map(|(_, rest)| value(rest)).sum()
 }
 
-fn sample_file(folder: &tempfile::TempDir, rows: usize, width: usize) -> String {
-    let properties =
-        WriterProperties::builder().set_dictionary_enabled(false).set_max_row_group_row_count(Some(10_000));
-    write_parquet(&folder.path().join("t.parquet"), &sample(rows, width, 2), properties.build())
-}
-
-fn device_memory(db: &Db, column: &str) -> f64 {
-    floats(db.run("SHOW DEVICES").column_by_name(column).unwrap())[1]
-}
-
 #[test]
 #[ignore = "needs a GPU"]
 fn the_pipeline_uploads_once_and_downloads_only_partials_and_the_answer() {
     let (db, folder) = (Db::gpu(), tempfile::tempdir().unwrap());
     let (rows, width) = (50_000, 20);
-    let file = sample_file(&folder, rows, width);
+    let file = sample_file(&folder, rows, width, 10_000);
     let column_bytes = 4.0 * rows as f64;
 
     let train = format!("TRAIN logistic_regression INTO m TARGET y EXCLUDE (w) FROM {file} {PIPELINE}");
@@ -69,9 +60,9 @@ fn the_pipeline_uploads_once_and_downloads_only_partials_and_the_answer() {
     db.run(&format!("CACHE TABLE t AS FROM {file}"));
     let cached = plan(&db, &format!("EXPLAIN ANALYZE {}", train.replace(&file, "t")));
     assert!(total(&cached, "bytes_to_device") < 0.25 * column_bytes, "{cached:?}");
-    assert!(device_memory(&db, "memory_used") >= 22.0 * column_bytes);
+    assert!(device_memory(&db, "memory_used")[0] >= 22.0 * column_bytes);
     db.run("UNCACHE TABLE t");
-    assert_eq!(device_memory(&db, "memory_used"), 0.0);
+    assert_eq!(device_memory(&db, "memory_used")[0], 0.0);
 }
 
 #[test]
@@ -80,7 +71,7 @@ fn fall_backs_are_shown_and_can_be_forbidden() {
     let (db, folder) = (Db::gpu(), tempfile::tempdir().unwrap());
     db.run(&format!(
         "CREATE VIEW t AS FROM {}; SET datafusion.execution.target_partitions = 1",
-        sample_file(&folder, 100, 3)
+        sample_file(&folder, 100, 3, 10_000)
     ));
     let grouped = "TRAIN kmeans(n_clusters => 2) AS SELECT approx_median(x0) AS middle FROM t GROUP BY w";
     assert_eq!(outline(&db, grouped), "Train@gpu RowProgram@gpu Upload@gpu Aggregate@cpu Download@gpu ParquetScan@gpu");
@@ -111,14 +102,13 @@ fn fall_backs_are_shown_and_can_be_forbidden() {
 #[ignore = "needs a GPU"]
 fn the_device_budget_holds() {
     let (db, folder) = (Db::gpu(), tempfile::tempdir().unwrap());
-    let file = sample_file(&folder, 200_000, 24);
+    let file = sample_file(&folder, 200_000, 24, 10_000);
     db.run(&format!("TRAIN standardize FROM {file} LIMIT 10; SET warpframe.device_memory_limit = '16MB'"));
-    let error = db.error(&format!("TRAIN standardize FROM {file}"));
-    assert!(error.starts_with("out of device memory") && error.contains("device_memory_limit"), "{error}");
-    assert_eq!(device_memory(&db, "memory_used"), 0.0);
+    assert_eq!(db.texts(&format!("TRAIN standardize FROM {file}"))[6], "gpu");
+    assert_eq!(device_memory(&db, "memory_used")[0], 0.0);
 
     assert_eq!(db.run(&format!("FROM TRANSFORM(standardize, {file})")).num_rows(), 200_000);
-    assert!(device_memory(&db, "memory_peak") <= f64::from(16 << 20));
+    assert!(device_memory(&db, "memory_peak")[0] <= f64::from(16 << 20));
     assert_eq!(db.texts(&format!("SET warpframe.device = 'auto'; TRAIN standardize FROM {file} /* cpu */"))[6], "cpu");
 }
 
@@ -146,7 +136,7 @@ fn auto_follows_size_and_residence() {
 #[test]
 fn the_cpu_says_why_and_plans_a_pipeline_as_one_node() {
     let (db, folder) = (Db::cpu(), tempfile::tempdir().unwrap());
-    let train = format!("TRAIN logistic_regression TARGET y FROM {} {PIPELINE}", sample_file(&folder, 100, 5));
+    let train = format!("TRAIN logistic_regression TARGET y FROM {} {PIPELINE}", sample_file(&folder, 100, 5, 10_000));
     assert_eq!(outline(&db, &train), "Train@cpu ParquetScan@cpu");
     assert!(plan(&db, &format!("EXPLAIN {train}"))[0].contains("reason=warpframe.device is 'cpu'"));
     assert!(db.error("FROM MODEL_PARAMETERS(logistic_regression)").starts_with("there is no model"), "EXPLAIN trained");
@@ -170,7 +160,7 @@ fn row_groups_are_pruned_by_their_statistics(db: &Db) {
 /// DataFusion's operators were planned for its own partitions, and must get what they expect.
 fn our_operators_fit_between_datafusions(db: &Db) {
     let folder = tempfile::tempdir().unwrap();
-    let file = sample_file(&folder, 30_000, 3);
+    let file = sample_file(&folder, 30_000, 3, 10_000);
     db.run(&format!("CREATE VIEW t AS FROM {file}; TRAIN kmeans(n_clusters => 3) FROM t; CACHE TABLE c AS FROM t"));
     db.run("SET datafusion.optimizer.repartition_file_min_size = 1000");
     for query in [
@@ -194,7 +184,7 @@ fn our_operators_fit_between_datafusions(db: &Db) {
 fn the_host_limit_holds() {
     let db = Db::cpu();
     db.table("t", sample(100_000, 8, 2));
-    assert!(db.error("SET warpframe.memory_limit = '1MB'; TRAIN standardize FROM t").contains("Failed to allocate"));
+    assert!(db.error("SET warpframe.memory_limit = '1MB'; CACHE TABLE kept AS FROM t").contains("Failed to allocate"));
     assert_eq!(db.texts("SET warpframe.memory_limit = '100MB'; TRAIN standardize FROM t")[3], "100000");
 }
 

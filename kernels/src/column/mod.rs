@@ -2,7 +2,9 @@
 
 mod concat;
 pub(crate) mod lists;
+mod places;
 mod select;
+mod spill;
 mod starts;
 pub(crate) mod texts;
 mod transfer;
@@ -14,6 +16,7 @@ use arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{DataType, IntervalUnit, SchemaRef};
 
 pub(crate) use select::Indices;
+pub(crate) use spill::SpillFile;
 pub(crate) use starts::Starts;
 pub(crate) use transfer::fixed_values;
 pub(crate) use unfilled::Unfilled;
@@ -129,6 +132,7 @@ impl DeviceColumn {
 pub enum Column {
     Host(ArrayRef),
     Device(DeviceColumn),
+    Spilled(Arc<spill::Spilled>),
 }
 
 impl From<DeviceColumn> for Column {
@@ -142,6 +146,7 @@ impl Column {
         match self {
             Column::Host(array) => array.data_type(),
             Column::Device(column) => &column.data_type,
+            Column::Spilled(spilled) => &spilled.data_type,
         }
     }
 
@@ -149,26 +154,32 @@ impl Column {
         match self {
             Column::Host(array) => array.logical_null_count() > 0,
             Column::Device(column) => column.validity.is_some(),
+            Column::Spilled(spilled) => spilled.has_nulls,
         }
+    }
+
+    pub(crate) fn device_bytes(&self) -> usize {
+        let Column::Device(DeviceColumn { values, validity, entries, heaps, .. }) = self else { return 0 };
+        [values].into_iter().chain(validity).chain(entries).chain(heaps).map(|buffer| buffer.bytes()).sum()
     }
 
     pub fn host(&self) -> Result<&ArrayRef> {
         match self {
             Column::Host(array) => Ok(array),
-            Column::Device(_) => Err(Error::Internal("the CPU met a device column".into())),
+            _ => Err(Error::Internal("the CPU met a column that is not in host memory".into())),
         }
     }
 
     pub(crate) fn device(&self) -> Result<&DeviceColumn> {
         match self {
             Column::Device(column) => Ok(column),
-            Column::Host(_) => Err(Error::Internal("a kernel met a host column".into())),
+            _ => Err(Error::Internal("a kernel met a column that is not on the device".into())),
         }
     }
 }
 
-/// Columns of equal length. On the CPU all are host columns; on the GPU those with
-/// [`device_bits`] are device columns.
+/// Columns of equal length. For work on the CPU all must be host columns, and for work on a GPU those with
+/// [`device_bits`] must be device columns; see [`Batch::ready_for`].
 #[derive(Clone, Debug)]
 pub struct Batch {
     pub rows: usize,
@@ -187,8 +198,13 @@ impl Batch {
 
     /// The bytes of the batch's own rows on the host. A slice may keep more than that alive.
     pub fn host_bytes(&self) -> usize {
-        let arrays = self.columns.iter().filter_map(|column| column.host().ok());
+        let arrays =
+            self.columns.iter().filter_map(|column| if let Column::Host(array) = column { Some(array) } else { None });
         arrays.flat_map(|array| array.to_data().get_slice_memory_size()).sum()
+    }
+
+    pub(crate) fn device_bytes(&self) -> usize {
+        self.columns.iter().map(Column::device_bytes).sum()
     }
 
     /// The arrays of a batch that is on the host.

@@ -121,11 +121,15 @@ impl Batch {
         Indices::runs(gpu, 0, rows, RUN_ROWS, period)?.of(gpu, self.columns.clone())
     }
 
-    /// At most `count` rows of a device batch, from `first` on.
+    /// At most `count` rows of a GPU's batch, from `first` on.
     pub fn sliced(self, gpu: &Gpu, first: usize, count: usize) -> Result<Batch> {
-        match count.min(self.rows.saturating_sub(first)) {
-            count if count == self.rows => Ok(self),
-            count => Indices::runs(gpu, first, count, 1, 1)?.of(gpu, self.columns),
+        let (first, count) = (first.min(self.rows), count.min(self.rows.saturating_sub(first)));
+        if count == self.rows {
+            Ok(self)
+        } else if self.is_ready_for(&Device::Gpu(gpu.clone())) {
+            Indices::runs(gpu, first, count, 1, 1)?.of(gpu, self.columns)
+        } else {
+            Ok(Batch::of_arrays(count, self.download(gpu)?.arrays()?.iter().map(|array| array.slice(first, count))))
         }
     }
 

@@ -127,6 +127,7 @@ impl Batch {
     /// Downloads `rows` rows from `first`, which must be a multiple of 32.
     pub fn download_rows(&self, gpu: &Gpu, first: usize, rows: usize) -> Result<Batch> {
         assert!(first.is_multiple_of(32) && first + rows <= self.rows);
+        let gpu = &gpu.on(self.ordinal().unwrap_or(gpu.ordinal()))?;
         let on_device = self.columns.iter().filter_map(|column| column.device().ok());
         let parts = on_device.map(|column| column.parts(gpu, first, rows)).collect::<Result<Vec<_>>>()?.concat();
         let mut landings: Vec<Unfilled> = parts.iter().map(|part| Unfilled::new(part.2)).collect();
@@ -136,6 +137,7 @@ impl Batch {
 
         let arrays = self.columns.iter().map(|column| match column {
             Column::Host(array) => Ok(array.slice(first, rows)),
+            Column::Spilled(spilled) => Ok(spilled.read()?.slice(first, rows)),
             Column::Device(column) => column.array(rows, || landed.next().unwrap_or_default()),
         });
         Ok(Batch::of_arrays(rows, arrays.collect::<Result<Vec<_>>>()?))

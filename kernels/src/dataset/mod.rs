@@ -1,34 +1,24 @@
 //! The rows that a solver sees. It names values by the nodes of a graph, sends a [`Pass`], and
 //! gets the merged result; where the rows are and how they are split is this module's business.
 
+mod keeper;
+mod shard;
+mod visits;
 mod whole;
-
-use std::any::Any;
 
 use arrow::array::{Array, ArrayRef, new_empty_array};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::concat;
 use arrow::datatypes::DataType;
-use rayon::prelude::*;
+pub use keeper::Keeper;
+pub use shard::Shard;
+use visits::Access;
 
 use crate::column::Batch;
-use crate::passes::{Features, Partial, Pass, merge_in_order};
+use crate::passes::Features;
 use crate::program::{Graph, NodeId, NodeMap, Op, Program, Runtime};
 use crate::watch::Watch;
-use crate::{Device, Error, Result};
-
-/// Some consecutive rows, and what a solver remembers about each.
-pub struct Shard {
-    pub(crate) batch: Batch,
-    pub(crate) workspace: Option<Box<dyn Any + Send + Sync>>,
-}
-
-impl Shard {
-    pub(crate) fn workspace<T: 'static>(&self) -> Result<&T> {
-        let workspace = self.workspace.as_ref().and_then(|any| any.downcast_ref());
-        workspace.ok_or_else(|| Error::Internal("another solver's workspace".into()))
-    }
-}
+use crate::{Device, Result};
 
 pub struct Dataset {
     pub graph: Graph,
@@ -43,25 +33,11 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    /// The batches' columns are the values of `columns`. Once `watch` is cancelled, passes fail.
-    pub fn new(graph: Graph, columns: &[NodeId], batches: Vec<Batch>, runtime: Runtime, watch: Watch) -> Dataset {
-        let mut dataset = Dataset {
-            graph,
-            runtime,
-            shards: Vec::new(),
-            resident: columns.iter().copied().zip(0..).collect(),
-            width: columns.len(),
-            last_reads: None,
-            watch,
-        };
-        dataset.set_batches(batches);
-        dataset
-    }
-
-    fn set_batches(&mut self, batches: Vec<Batch>) {
-        let shard = |batch| Shard { batch, workspace: None };
-        let batches = batches.into_iter().filter(|batch| batch.rows > 0);
-        self.shards = batches.map(shard).collect();
+    /// The shards' columns are the values of `columns`. Once `watch` is cancelled, passes fail.
+    pub fn new(graph: Graph, columns: &[NodeId], mut shards: Vec<Shard>, runtime: Runtime, watch: Watch) -> Dataset {
+        shards.retain(|shard| shard.batch.rows > 0);
+        let resident = columns.iter().copied().zip(0..).collect();
+        Dataset { graph, runtime, shards, resident, width: columns.len(), last_reads: None, watch }
     }
 
     pub fn rows(&self) -> usize {
@@ -73,7 +49,7 @@ impl Dataset {
         Dataset {
             graph: self.graph.clone(),
             runtime: self.runtime.clone(),
-            shards: self.shards.iter().map(|shard| Shard { batch: shard.batch.clone(), workspace: None }).collect(),
+            shards: self.shards.iter().map(Shard::fork).collect(),
             resident: self.resident.clone(),
             width: self.width,
             last_reads: None,
@@ -116,10 +92,10 @@ impl Dataset {
         Ok(())
     }
 
-    /// The values of `nodes`, as a batch for each shard.
-    pub fn batches(&mut self, nodes: &[NodeId]) -> Result<Vec<Batch>> {
-        let program = self.program(nodes);
-        self.each_shard(|runtime, shard| program.run(runtime, &shard.batch))
+    /// The values of `nodes`, as a shard for each of its own.
+    pub fn shards_of(&self, nodes: &[NodeId]) -> Result<Vec<Shard>> {
+        let mut fork = self.fork();
+        fork.keep_only(nodes).map(|()| fork.shards)
     }
 
     pub(crate) fn runtime(&self) -> &Runtime {
@@ -127,6 +103,7 @@ impl Dataset {
     }
 
     /// In the last fit the dataset gives its rows up, so that each batch is freed once it has been read.
+    /// They come from wherever they are.
     pub(crate) fn take_batches(&mut self) -> Vec<Batch> {
         match self.last_reads {
             Some(_) => self.shards.drain(..).map(|shard| shard.batch).collect(),
@@ -136,29 +113,6 @@ impl Dataset {
 
     pub(crate) fn program(&self, nodes: &[NodeId]) -> Program {
         self.graph.extract(nodes, |id| self.resident.get(&id).copied())
-    }
-
-    /// Does `work` on every shard: together on the CPU, in turn on the GPU.
-    fn each_shard<T: Send>(&mut self, work: impl Fn(&Runtime, &mut Shard) -> Result<T> + Sync) -> Result<Vec<T>> {
-        let work = |shard: &mut Shard| self.watch.check().and_then(|()| work(&self.runtime, shard));
-        match self.runtime.device {
-            Device::Cpu => self.shards.par_iter_mut().map(work).collect(),
-            Device::Gpu(_) => self.shards.iter_mut().map(work).collect(),
-        }
-    }
-
-    /// Runs a pass over all rows, of which there must be some.
-    pub fn run<P: Pass>(&mut self, pass: &P) -> Result<P::Partial> {
-        let (functions, watch) = (&*self.runtime.functions, &self.watch);
-        match &self.runtime.device {
-            Device::Cpu => {
-                merge_in_order(&mut self.shards, &|shard| watch.check().and_then(|()| pass.on_cpu(functions, shard)))
-            }
-            Device::Gpu(gpu) => (self.shards.iter_mut())
-                .map(|shard| watch.check().and_then(|()| pass.on_gpu(gpu, functions, shard)))
-                .reduce(|sum, part| Ok(sum?.merge(part?)))
-                .unwrap_or_else(|| Err(Error::Internal("a pass over no rows".into()))),
-        }
     }
 
     /// What a pass needs to read `nodes`. `weight` must be Float64, without NULLs.
@@ -220,7 +174,7 @@ impl Dataset {
     /// Computes distinct nodes, and gives up all other columns.
     pub fn keep_only(&mut self, kept: &[NodeId]) -> Result<()> {
         let program = self.program(kept);
-        self.each_shard(|runtime, shard| {
+        self.each_shard(Access { reads: &program.columns_read(), changes: true }, |runtime, shard, _| {
             shard.batch = program.run(runtime, &shard.batch)?;
             Ok(())
         })?;
@@ -248,7 +202,7 @@ impl Dataset {
             return Ok(());
         }
         let program = self.program(&absent);
-        self.each_shard(|runtime, shard| {
+        self.each_shard(Access { reads: &program.columns_read(), changes: true }, |runtime, shard, _| {
             let computed = program.run(runtime, &shard.batch)?;
             shard.batch.columns.extend(computed.columns);
             Ok(())
@@ -278,7 +232,7 @@ impl Dataset {
     }
 
     pub fn clear_workspaces(&mut self) {
-        self.shards.iter_mut().for_each(|shard| shard.workspace = None);
+        self.shards.iter_mut().for_each(|shard| (shard.workspace, shard.reported) = (None, Vec::new()));
     }
 
     /// Whether a column that `nodes` read has NULLs, as far as is known without a pass.
@@ -288,50 +242,59 @@ impl Dataset {
         self.shards.iter().any(has_nulls)
     }
 
+    /// Replaces each shard's rows, so that only those that are being worked on ever exist twice.
+    fn pick_rows(&mut self, pick: impl Fn(&Runtime, &Batch, usize) -> Result<Batch> + Sync) -> Result<()> {
+        self.each_shard(
+            Access { reads: &Vec::from_iter(0..self.width), changes: true },
+            |runtime, shard, first_row| {
+                (shard.batch, shard.workspace) = (pick(runtime, &shard.batch, first_row)?, None);
+                Ok(())
+            },
+        )?;
+        self.shards.retain(|shard| shard.batch.rows > 0);
+        Ok(())
+    }
+
     /// Keeps only the rows where `condition` is true.
     pub fn filter(&mut self, condition: NodeId) -> Result<()> {
         let program = self.program(&[condition]);
-        let batches = self.each_shard(|runtime, shard| {
-            let mask = program.run(runtime, &shard.batch)?;
-            let kept = shard.batch.filter(&runtime.device, &mask.columns[0])?;
-            // Freed at once, so that only one shard ever exists twice.
-            shard.batch.columns.clear();
-            Ok(kept)
-        })?;
-        self.set_batches(batches);
-        Ok(())
+        self.pick_rows(|runtime, batch, _| batch.filter(&runtime.device, &program.run(runtime, batch)?.columns[0]))
     }
 
     /// Keeps only the rows whose positions are in `range`.
     pub fn slice(&mut self, range: std::ops::Range<usize>) -> Result<()> {
-        let (mut batches, mut first) = (Vec::new(), 0);
-        for Shard { batch, .. } in std::mem::take(&mut self.shards) {
-            let kept = BooleanBuffer::collect_bool(batch.rows, |row| range.contains(&(first + row)));
-            batches.push(batch.filter_by_bits(&self.runtime.device, kept)?);
-            first += batch.rows;
-        }
-        self.set_batches(batches);
-        Ok(())
+        self.pick_rows(|runtime, batch, first| {
+            batch.filter_by_bits(
+                &runtime.device,
+                BooleanBuffer::collect_bool(batch.rows, |row| range.contains(&(first + row))),
+            )
+        })
     }
 
     /// About one row in `step`, with only the columns that `nodes` read.
     pub fn sample(&self, nodes: &[NodeId], step: usize) -> Result<Dataset> {
         let kept = self.kept_inputs(nodes);
         let columns: Vec<usize> = kept.iter().map(|id| self.resident[id]).collect();
-        let sample = |shard: &Shard| shard.batch.project(&columns).thinned(&self.runtime.device, step);
-        let batches = self.shards.iter().map(sample).collect::<Result<_>>()?;
-        Ok(Dataset::new(self.graph.clone(), &kept, batches, self.runtime.clone(), self.watch.clone()))
+        let shards = self.shards.iter().map(|shard| shard.project(&columns)).collect();
+        let mut sample = Dataset::new(self.graph.clone(), &kept, shards, self.runtime.clone(), self.watch.clone());
+        sample.pick_rows(|runtime, batch, _| batch.thinned(&runtime.device, step)).map(|()| sample)
     }
 
-    /// A few rows, given in ascending order, with only what the program for `nodes` reads.
-    pub(crate) fn taken(&self, nodes: &[NodeId], mut rows: &[usize]) -> Result<(Program, Vec<Batch>)> {
+    /// A few rows, given in ascending order, with only what the program for `nodes` reads, ready for `to`.
+    pub(crate) fn taken(&self, nodes: &[NodeId], mut rows: &[usize], to: &Device) -> Result<(Program, Vec<Batch>)> {
         let program = self.program(nodes);
         let (read, mut batches, mut first) = (program.columns_read(), Vec::new(), 0);
-        for Shard { batch, .. } in &self.shards {
+        for Shard { batch, device, .. } in &self.shards {
             let (here, later) = rows.split_at(rows.partition_point(|&row| row < first + batch.rows));
             if !here.is_empty() {
                 let indices = here.iter().map(|&row| (row - first) as u32).collect();
-                batches.push(batch.project(&read).take(&self.runtime.device, indices)?);
+                let columns = batch.project(&read).ready_for(&Device::Cpu)?;
+                let few = columns.take(if columns.ordinal().is_some() { device } else { &Device::Cpu }, indices)?;
+                batches.push(if to.is_gpu() {
+                    few.ready_for(to)?
+                } else {
+                    Batch::of_arrays(few.rows, few.fetch(device)?)
+                });
             }
             (rows, first) = (later, first + batch.rows);
         }
@@ -340,7 +303,7 @@ impl Dataset {
 
     /// The values of `nodes` in a few rows, given in ascending order, on the host.
     pub fn fetch(&self, nodes: &[NodeId], rows: &[usize]) -> Result<Vec<ArrayRef>> {
-        let (program, batches) = self.taken(nodes, rows)?;
+        let (program, batches) = self.taken(nodes, rows, &self.runtime.device)?;
         let values = |batch| program.run(&self.runtime, batch)?.fetch(&self.runtime.device);
         join(&program, &batches.iter().map(values).collect::<Result<Vec<_>>>()?)
     }
@@ -348,7 +311,10 @@ impl Dataset {
     /// The values of `nodes` in all rows, on the host.
     pub fn collect(&mut self, nodes: &[NodeId]) -> Result<Vec<ArrayRef>> {
         let program = self.program(nodes);
-        let parts = self.each_shard(|runtime, shard| program.run(runtime, &shard.batch)?.fetch(&runtime.device))?;
+        let parts = self
+            .each_shard(Access { reads: &program.columns_read(), changes: false }, |runtime, shard, _| {
+                program.run(runtime, &shard.batch)?.fetch(&runtime.device)
+            })?;
         join(&program, &parts)
     }
 }

@@ -1,4 +1,4 @@
-//! The CUDA driver, loaded at run time: one context for the process, streams and events.
+//! The CUDA driver, loaded at run time: one context for each device, streams and events.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -28,7 +28,8 @@ pub(super) fn check(call: &'static str, status: sys::CUresult) -> Result<()> {
         status => {
             let failure = Error::Driver { call, status: format!("{status:?}") };
             // SAFETY: it takes no arguments. It fails only if the whole context has.
-            if Context::is_open() && unsafe { sys::cuCtxSynchronize() } != sys::CUresult::CUDA_SUCCESS {
+            let state = Context::is_any_open().then(|| unsafe { sys::cuCtxSynchronize() });
+            if !matches!(state, None | Some(sys::CUresult::CUDA_SUCCESS | sys::CUresult::CUDA_ERROR_INVALID_CONTEXT)) {
                 return Err(Error::Lost(FAULT.get_or_init(|| format!("{status:?} in {call}")).clone()));
             }
             Err(failure)
@@ -64,6 +65,8 @@ pub struct Properties {
 }
 
 pub(super) struct Context {
+    /// CUDA's number for the device.
+    pub ordinal: usize,
     pub properties: Properties,
     /// Kernels and allocations share this stream, so a buffer is safe to drop at any time.
     pub stream: Stream,
@@ -73,25 +76,58 @@ pub(super) struct Context {
     pub ring: Ring,
 }
 
-static CONTEXT: OnceLock<Result<Context, String>> = OnceLock::new();
+/// For each device, once it has been asked for: its context, or why it has none.
+type Slot = OnceLock<Result<Context, String>>;
+static CONTEXTS: OnceLock<Result<Vec<Slot>, String>> = OnceLock::new();
+
+fn reason(error: Error) -> String {
+    match error {
+        Error::NoGpu(reason) => reason,
+        other => other.to_string(),
+    }
+}
+
+fn refuse<T>(reason: &str) -> Result<T> {
+    Err(Error::NoGpu(reason.to_owned()))
+}
 
 impl Context {
-    pub fn get() -> Result<&'static Context> {
-        let opened = CONTEXT.get_or_init(|| {
-            Context::open().map_err(|error| match error {
-                Error::NoGpu(reason) => reason,
-                other => other.to_string(),
-            })
-        });
-        opened.as_ref().map_err(|why| Error::NoGpu(why.clone()))
+    fn slots() -> Result<&'static [Slot]> {
+        let slots =
+            CONTEXTS.get_or_init(|| Ok((0..Context::start_driver().map_err(reason)?).map(|_| Slot::new()).collect()));
+        slots.as_deref().map_err(|why| Error::NoGpu(why.clone()))
     }
 
-    pub fn is_open() -> bool {
-        matches!(CONTEXT.get(), Some(Ok(_)))
+    pub fn count() -> Result<usize> {
+        Ok(Context::slots()?.len())
     }
 
-    fn open() -> Result<Context> {
-        let refuse = |reason: &str| Err(Error::NoGpu(reason.to_owned()));
+    pub fn get(ordinal: usize) -> Result<&'static Context> {
+        let Some(slot) = Context::slots()?.get(ordinal) else {
+            return refuse(&format!(
+                "there is no GPU {ordinal}; this machine has {}, numbered from 0",
+                Context::count()?
+            ));
+        };
+        slot.get_or_init(|| Context::open(ordinal).map_err(reason)).as_ref().map_err(|why| Error::NoGpu(why.clone()))
+    }
+
+    pub fn all_open() -> impl Iterator<Item = &'static Context> {
+        CONTEXTS.get().into_iter().flatten().flatten().filter_map(|slot| slot.get()?.as_ref().ok())
+    }
+
+    pub fn is_any_open() -> bool {
+        Context::all_open().next().is_some()
+    }
+
+    fn driver_version() -> Result<i32> {
+        let mut version = 0;
+        // SAFETY: the library is known to load, and the out-pointer is to a local.
+        unsafe { cuda!(cuDriverGetVersion(&mut version)) }.map(|()| version)
+    }
+
+    /// Returns the number of devices.
+    fn start_driver() -> Result<usize> {
         // SAFETY: both libraries are known to load before any call, and each out-pointer is to a
         // local of the type that the driver documents.
         unsafe {
@@ -104,14 +140,20 @@ impl Context {
                      install nvidia-cuda-nvrtc-cu12`) and add its lib folder to LD_LIBRARY_PATH",
                 );
             }
-            let mut driver_version = 0;
-            cuda!(cuDriverGetVersion(&mut driver_version))?;
-            if driver_version < OLDEST_DRIVER {
+            if Context::driver_version()? < OLDEST_DRIVER {
                 return refuse("the NVIDIA driver is too old; install version 525 or newer");
             }
             cuda!(cuInit(0))?;
+            let mut count = 0;
+            cuda!(cuDeviceGetCount(&mut count)).map(|()| count as usize)
+        }
+    }
+
+    fn open(ordinal: usize) -> Result<Context> {
+        // SAFETY: the driver has been started, and each out-pointer is to a local of the type that it documents.
+        unsafe {
             let mut device = 0;
-            cuda!(cuDeviceGet(&mut device, 0))?;
+            cuda!(cuDeviceGet(&mut device, ordinal as i32))?;
             let attribute = |which| {
                 let mut value = 0;
                 cuda!(cuDeviceGetAttribute(&mut value, which, device)).map(|()| value as usize)
@@ -138,6 +180,7 @@ impl Context {
             ))?;
 
             Ok(Context {
+                ordinal,
                 properties: Properties {
                     name: cudarc::driver::result::device::get_name(device).unwrap_or_default(),
                     capability,
@@ -145,7 +188,7 @@ impl Context {
                     shared_memory: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
                     total_memory,
                     free_memory,
-                    driver_version,
+                    driver_version: Context::driver_version()?,
                 },
                 stream,
                 pool: Handle(pool),

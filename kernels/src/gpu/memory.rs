@@ -24,6 +24,8 @@ const MOST_SPARE_SIZES: usize = 4096;
 pub(super) struct Budget {
     used: AtomicUsize,
     peak: AtomicUsize,
+    /// Unless it is 0, the driver has refused to go so far, because other processes hold the rest.
+    ceiling: AtomicUsize,
 }
 
 /// Freed buffers. One is used again only on its own stream, whose order makes that safe.
@@ -83,6 +85,10 @@ impl Buffer {
         self.address
     }
 
+    pub fn ordinal(&self) -> usize {
+        self.context.ordinal
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -106,7 +112,25 @@ impl Drop for Buffer {
 
 impl Gpu {
     pub fn memory_limit(&self) -> usize {
-        self.limit
+        // The driver needs some for kernels' code and stacks.
+        self.limit.unwrap_or(self.properties().free_memory / 20 * 19)
+    }
+
+    /// The limit, or less where the driver has had less to give.
+    pub(crate) fn capacity(&self) -> usize {
+        match self.budget.ceiling.load(Relaxed) {
+            0 => self.memory_limit(),
+            ceiling => ceiling.min(self.memory_limit()),
+        }
+    }
+
+    pub(crate) fn room(&self) -> usize {
+        self.capacity().saturating_sub(self.memory_used())
+    }
+
+    /// Other processes may have given memory back since the driver last refused.
+    pub fn forget_refusals(&self) {
+        self.gpus.0.get().into_iter().flatten().for_each(|budget| budget.ceiling.store(0, Relaxed));
     }
 
     pub fn memory_used(&self) -> usize {
@@ -117,22 +141,30 @@ impl Gpu {
         self.budget.peak.load(Relaxed)
     }
 
-    /// Gives the pool's idle memory back, for other processes to use.
-    pub fn release_idle_memory(&self) -> Result<()> {
-        self.context.spares.fit_in(0);
-        self.wait()?;
-        // SAFETY: the pool belongs to the device and is never destroyed.
-        unsafe { cuda!(cuMemPoolTrimTo(self.context.pool.0, 0)) }
+    /// Gives the pools' idle memory back, for other processes to use.
+    pub fn release_idle_memory() -> Result<()> {
+        Context::all_open().try_for_each(|context| {
+            context.spares.fit_in(0);
+            context.stream.wait()?;
+            // SAFETY: the pool belongs to the device and is never destroyed.
+            unsafe { cuda!(cuMemPoolTrimTo(context.pool.0, 0)) }
+        })
     }
 
     /// Uninitialized memory.
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        let exhausted = |used| Error::OutOfMemory { wanted: bytes, used, limit: self.limit };
-        let within_limit = |used: usize| used.checked_add(bytes).filter(|&sum| sum <= self.limit);
+        let limit = self.memory_limit();
+        let exhausted = |used| Error::OutOfMemory { wanted: bytes, used, limit };
+        let within_limit = |used: usize| used.checked_add(bytes).filter(|&sum| sum <= limit);
         let used = self.budget.used.fetch_update(Relaxed, Relaxed, within_limit).map_err(exhausted)?;
         let address = match self.context.spares.take(self.stream, bytes) {
             Some(address) => Ok(address),
-            None => self.allocate_anew(bytes, self.limit - used - bytes).and_then(|found| found.ok_or(exhausted(used))),
+            None => self.allocate_anew(bytes, limit - used - bytes).and_then(|found| {
+                found.ok_or_else(|| {
+                    self.budget.ceiling.store(self.capacity().min(used + bytes), Relaxed);
+                    exhausted(used)
+                })
+            }),
         };
         let address = address.inspect_err(|_| _ = self.budget.used.fetch_sub(bytes, Relaxed))?;
         self.budget.peak.fetch_max(used + bytes, Relaxed);

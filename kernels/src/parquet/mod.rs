@@ -16,12 +16,12 @@ mod texts;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{FieldRef, SchemaRef};
 use rayon::prelude::*;
 
 pub use file::ParquetFile;
 
-use crate::column::{Batch, MOST_BATCH_ROWS};
+use crate::column::{Batch, MOST_BATCH_ROWS, is_viewed};
 use crate::{Device, Result};
 
 /// On the CPU, row groups are joined or cut into batches of about this many rows. Just under a power
@@ -54,15 +54,30 @@ impl Scan {
         self.row_groups.iter().map(rows).fold(0, usize::saturating_add)
     }
 
-    /// The batches in file order. Each step reads about `step_rows` rows, or one row group if that
-    /// is more, and blocks while it does.
-    pub fn steps(&self, device: Device, step_rows: usize) -> impl ExactSizeIterator<Item = Result<Vec<Batch>>> + use<> {
-        let batch_rows = if device.is_gpu() { step_rows } else { HOST_ROWS };
+    /// For the columns of strings and lists, about how many bytes a row has beside their views.
+    pub fn heap_bytes_per_row(&self) -> usize {
+        let fields = self.schema.fields().iter().filter(|field| is_viewed(field.data_type()));
+        let bytes = |field: &FieldRef| -> i64 {
+            let chunks = self.row_groups.iter().flat_map(|(file, row_group)| file.chunks(*row_group, field.name()));
+            chunks.map(|chunk| chunk.uncompressed_size().max(0)).fold(0, i64::saturating_add)
+        };
+        fields.map(bytes).fold(0, i64::saturating_add) as usize / self.rows().max(1)
+    }
+
+    /// The batches in file order. Each step blocks while it reads about `step_rows` rows for each of `devices`, or one row group
+    /// if that is more. Where it `may_step_down`, what a GPU has no room for comes in host batches.
+    pub fn steps(
+        &self,
+        devices: Vec<Device>,
+        step_rows: usize,
+        may_step_down: bool,
+    ) -> impl ExactSizeIterator<Item = Result<Vec<Batch>>> + use<> {
+        let on_gpus = devices[0].is_gpu();
         let (mut steps, mut rows) = (Vec::<Vec<Vec<Piece>>>::new(), 0);
-        for unit in self.units(batch_rows) {
+        for unit in self.units(if on_gpus { step_rows } else { HOST_ROWS }) {
             rows += unit_rows(&unit);
             match steps.last_mut() {
-                Some(step) if rows <= step_rows && !device.is_gpu() => step.push(unit),
+                Some(step) if (if on_gpus { step.len() < devices.len() } else { rows <= step_rows }) => step.push(unit),
                 _ => {
                     rows = unit_rows(&unit);
                     steps.push(vec![unit]);
@@ -70,11 +85,26 @@ impl Scan {
             }
         }
         let schema = self.schema.clone();
-        steps.into_iter().map(move |step| match &device {
-            Device::Gpu(gpu) => step.iter().map(|unit| device::read(gpu, &schema, unit)).collect(),
-            Device::Cpu => {
-                let units = step.par_iter().map(|unit| host::batches(&schema, unit, HOST_ROWS));
-                Ok(units.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+        steps.into_iter().map(move |step| {
+            let read = |(at, unit): (usize, &Vec<Piece>)| match &devices[at % devices.len()] {
+                Device::Gpu(gpu) => match device::read(gpu, &schema, unit) {
+                    Err(error) if may_step_down && error.is_device_full() => {
+                        host::batches(&schema, unit, step_rows.min(HOST_ROWS))
+                    }
+                    batch => Ok(vec![batch?]),
+                },
+                Device::Cpu => host::batches(&schema, unit, HOST_ROWS),
+            };
+            match &step[..] {
+                [only] => read((0, only)),
+                units => Ok(units
+                    .par_iter()
+                    .enumerate()
+                    .map(read)
+                    .collect::<Result<Vec<_>>>()?
+                    .into_iter()
+                    .flatten()
+                    .collect()),
             }
         })
     }

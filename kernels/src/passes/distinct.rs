@@ -68,6 +68,10 @@ impl Distinct {
 impl Pass for Distinct {
     type Partial = Counts;
 
+    fn columns_read(&self) -> Vec<usize> {
+        self.0.columns_read([])
+    }
+
     fn on_cpu(&self, functions: &dyn Functions, shard: &mut Shard) -> Result<Counts> {
         self.0.reduce_blocks(functions, &shard.batch, |block| count(&block.columns[0]))
     }

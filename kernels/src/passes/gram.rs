@@ -81,6 +81,10 @@ pub struct Gram(pub Features);
 impl Pass for Gram {
     type Partial = Scatter;
 
+    fn columns_read(&self) -> Vec<usize> {
+        self.0.columns_read([])
+    }
+
     fn on_cpu(&self, functions: &dyn Functions, shard: &mut Shard) -> Result<Scatter> {
         self.0.reduce_blocks(functions, &shard.batch, |block| {
             with_real!(block.columns[0].data_type(), T => {

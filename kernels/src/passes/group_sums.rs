@@ -80,6 +80,10 @@ impl GroupSums {
 impl Pass for GroupSums {
     type Partial = Totals;
 
+    fn columns_read(&self) -> Vec<usize> {
+        self.features.columns_read(self.sparse.iter().map(|input| input.column).chain([self.groups]))
+    }
+
     fn on_cpu(&self, functions: &dyn Functions, shard: &mut Shard) -> Result<Totals> {
         let (batch, zeros) = (&shard.batch, |lists: usize| vec![0.0; lists * self.count]);
         let groups = batch.columns[self.groups].host()?.as_primitive::<Int32Type>().values();

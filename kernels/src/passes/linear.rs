@@ -69,6 +69,10 @@ pub struct LinearLoss {
 impl Pass for LinearLoss {
     type Partial = Slope;
 
+    fn columns_read(&self) -> Vec<usize> {
+        self.features.columns_read(self.sparse.iter().map(|(input, _)| input.column).chain([self.targets]))
+    }
+
     fn on_cpu(&self, functions: &dyn Functions, shard: &mut Shard) -> Result<Slope> {
         let (batch, targets) = (&shard.batch, shard.batch.columns[self.targets].host()?);
         let rows_of = |(input, _): &(SparseInput, _)| SparseRows::of(batch.columns[input.column].host()?);

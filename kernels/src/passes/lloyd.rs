@@ -29,9 +29,27 @@ const SPREAD_CELLS: usize = 1 << 16;
 /// What the rows that changed cluster add to and take from each cluster.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Moves {
+    /// 0 only if no row has moved.
     pub changed: u64,
     /// For each cluster: the weighted sum of each feature, the weight, and the number of rows.
     pub sums: Vec<f64>,
+}
+
+impl Moves {
+    /// A shard that has lost its workspace counts every row as new, and must take back what it said before.
+    fn since_last_report(mut self, shard: &mut Shard, is_afresh: bool) -> Moves {
+        if shard.reported.is_empty() {
+            shard.reported = self.sums.clone();
+        } else if is_afresh {
+            for (sum, reported) in self.sums.iter_mut().zip(&mut shard.reported) {
+                *sum -= std::mem::replace(reported, *sum);
+            }
+            self.changed = self.sums.iter().any(|&sum| sum != 0.0).into();
+        } else {
+            add_to(&mut shard.reported, &self.sums);
+        }
+        self
+    }
 }
 
 impl Partial for Moves {
@@ -67,18 +85,25 @@ struct Packed {
 impl Pass for Lloyd {
     type Partial = Moves;
 
+    fn columns_read(&self) -> Vec<usize> {
+        self.features.columns_read([])
+    }
+
     fn on_cpu(&self, functions: &dyn Functions, shard: &mut Shard) -> Result<Moves> {
+        let is_afresh = shard.workspace.is_none();
         let unassigned = (0..shard.batch.rows).map(|_| AtomicI32::new(NO_CLUSTER));
         (shard.workspace).get_or_insert_with(|| Box::new(unassigned.collect::<Vec<_>>()));
         let clusters: &Vec<AtomicI32> = shard.workspace()?;
-        self.features.reduce_blocks(functions, &shard.batch, |block| {
+        let moves = self.features.reduce_blocks(functions, &shard.batch, |block| {
             let clusters = &clusters[block.rows.clone()];
             with_real!(block.columns[0].data_type(), T => self.of_block::<T>(&block, clusters))
-        })
+        })?;
+        Ok(moves.since_last_report(shard, is_afresh))
     }
 
     fn on_gpu(&self, gpu: &Gpu, functions: &dyn Functions, shard: &mut Shard) -> Result<Moves> {
-        if shard.workspace.is_none() {
+        let is_afresh = shard.workspace.is_none();
+        if is_afresh {
             shard.workspace = Some(Box::new(self.pack(gpu, functions, shard)?));
         }
         let packed: &Packed = shard.workspace()?;
@@ -129,7 +154,7 @@ impl Pass for Lloyd {
         }
         let mut sums = gpu.get::<f64>(&totals)?;
         let changed = sums.pop().unwrap_or_default() as u64;
-        Ok(Moves { changed, sums })
+        Ok(Moves { changed, sums }.since_last_report(shard, is_afresh))
     }
 }
 

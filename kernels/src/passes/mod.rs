@@ -37,6 +37,8 @@ use crate::{Error, Result};
 pub trait Pass: Serialize + DeserializeOwned + Sync {
     type Partial: Partial + Serialize + DeserializeOwned;
 
+    fn columns_read(&self) -> Vec<usize>;
+
     fn on_cpu(&self, functions: &dyn Functions, shard: &mut Shard) -> Result<Self::Partial>;
 
     fn on_gpu(&self, gpu: &Gpu, functions: &dyn Functions, shard: &mut Shard) -> Result<Self::Partial>;
@@ -71,6 +73,12 @@ impl Block<'_> {
 impl Features {
     pub fn width(&self) -> usize {
         self.program.outputs.len()
+    }
+
+    /// With some `others` that a pass reads beside them.
+    pub(crate) fn columns_read(&self, others: impl IntoIterator<Item = usize>) -> Vec<usize> {
+        let all = self.program.columns_read().into_iter().chain(self.weight).chain(others);
+        Vec::from_iter(std::collections::BTreeSet::from_iter(all))
     }
 
     /// Merges what `work` makes of each block of a host batch.
@@ -143,13 +151,49 @@ pub(crate) fn merge_in_order<T: Send, P: Partial>(
     work: &(impl Fn(&mut T) -> Result<P> + Sync),
 ) -> Result<P> {
     match items {
-        [] => Err(Error::Internal("a pass over no rows".into())),
+        [] => Err(no_rows()),
         [only] => work(only),
         _ => {
             let (earlier, later) = items.split_at_mut(items.len() / 2);
             let (earlier, later) = rayon::join(|| merge_in_order(earlier, work), || merge_in_order(later, work));
             Ok(earlier?.merge(later?))
         }
+    }
+}
+
+fn no_rows() -> Error {
+    Error::Internal("a pass over no rows".into())
+}
+
+/// Merges results that come one by one along the tree of [`merge_in_order`].
+pub(crate) struct Merger<P> {
+    /// For each result that is to come, from the last: how many merges it completes.
+    merges: Vec<usize>,
+    waiting: Vec<P>,
+}
+
+impl<P: Partial> Merger<P> {
+    pub fn new(count: usize) -> Self {
+        fn list(count: usize, completed: usize, merges: &mut Vec<usize>) {
+            if count > 1 {
+                list(count - count / 2, completed + 1, merges);
+                list(count / 2, 0, merges);
+            } else {
+                merges.push(completed);
+            }
+        }
+        let mut merges = Vec::new();
+        list(count, 0, &mut merges);
+        Merger { merges, waiting: Vec::new() }
+    }
+
+    pub fn push(&mut self, partial: P) {
+        let earlier = self.waiting.split_off(self.waiting.len() - self.merges.pop().unwrap_or(0));
+        self.waiting.push(earlier.into_iter().rfold(partial, |later, earlier| earlier.merge(later)));
+    }
+
+    pub fn finish(mut self) -> Result<P> {
+        self.waiting.pop().ok_or_else(no_rows)
     }
 }
 

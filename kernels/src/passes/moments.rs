@@ -89,6 +89,10 @@ pub struct Moments(pub Features);
 impl Pass for Moments {
     type Partial = Vec<ColumnMoments>;
 
+    fn columns_read(&self) -> Vec<usize> {
+        self.0.columns_read([])
+    }
+
     fn on_cpu(&self, functions: &dyn Functions, shard: &mut Shard) -> Result<Self::Partial> {
         self.0.reduce_blocks(functions, &shard.batch, |block| of_block(&block))
     }
@@ -132,6 +136,10 @@ pub struct SegmentSums(pub Features);
 
 impl Pass for SegmentSums {
     type Partial = Vec<Segment>;
+
+    fn columns_read(&self) -> Vec<usize> {
+        self.0.columns_read([])
+    }
 
     fn on_cpu(&self, functions: &dyn Functions, shard: &mut Shard) -> Result<Self::Partial> {
         let segment = |block: Block| vec![Segment::new(block.rows.len(), &of_block(&block))];

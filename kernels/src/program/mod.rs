@@ -40,6 +40,7 @@ pub(crate) use stored::packed;
 
 use crate::column::Batch;
 use crate::gpu::Gpu;
+use crate::memory::HostMemory;
 use crate::{Device, Result};
 
 /// An argument of a function: a column, or one value that stands for every row.
@@ -65,6 +66,14 @@ pub trait Functions: Send + Sync {
 pub struct Runtime {
     pub device: Device,
     pub functions: Arc<dyn Functions>,
+    /// Without it, kept rows take what they need.
+    pub host: Option<Arc<HostMemory>>,
+}
+
+impl Runtime {
+    pub fn on(&self, device: Device) -> Runtime {
+        Runtime { device, functions: self.functions.clone(), host: self.host.clone() }
+    }
 }
 
 /// A graph whose inputs are the columns of a batch, and the nodes that it yields.

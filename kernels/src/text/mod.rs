@@ -133,6 +133,10 @@ pub struct Vocabulary(pub Features, pub Tokenizer);
 impl Pass for Vocabulary {
     type Partial = TermCounts;
 
+    fn columns_read(&self) -> Vec<usize> {
+        self.0.columns_read([])
+    }
+
     fn on_cpu(&self, functions: &dyn Functions, shard: &mut Shard) -> Result<TermCounts> {
         self.0.fold_blocks(functions, &shard.batch, RUN_ROWS, TermCounts::default, |TermCounts(counts), block| {
             let mut words = self.1.reader();

@@ -10,8 +10,9 @@ mod gpu;
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
+use crate::column::Batch;
 use crate::dataset::Dataset;
-use crate::program::NodeId;
+use crate::program::{NodeId, Program};
 use crate::{Device, Error, Result};
 
 pub const BINS: usize = 256;
@@ -245,10 +246,16 @@ pub fn residual_of_key(key: u32) -> f32 {
 impl Dataset {
     /// Some rows' values of each feature, in ascending order and without NaN. None may be NULL.
     pub fn sorted_sample(&self, features: &[NodeId], rows: &[usize]) -> Result<Vec<Vec<f64>>> {
-        let (program, batches) = self.taken(features, rows)?;
-        match &self.runtime().device {
-            Device::Cpu => cpu::sorted_values(self.runtime(), &program, &batches),
-            Device::Gpu(device) => gpu::sorted_values(device, &*self.runtime().functions, &program, &batches),
+        // The GPU holds the rows, and pads their copies to a power of two.
+        let bytes = 3 * rows.len() * features.len() * size_of::<f64>();
+        let runtime = match &self.runtime().device {
+            Device::Gpu(gpu) if gpu.room() < bytes => self.runtime().on(Device::Cpu),
+            _ => self.runtime().clone(),
+        };
+        let (program, batches) = self.taken(features, rows, &runtime.device)?;
+        match &runtime.device {
+            Device::Cpu => cpu::sorted_values(&runtime, &program, &batches),
+            Device::Gpu(device) => gpu::sorted_values(device, &*runtime.functions, &program, &batches),
         }
     }
 
@@ -259,12 +266,22 @@ impl Dataset {
         }
         let roles: Vec<NodeId> = [binning.target].into_iter().chain(binning.weight).collect();
         let programs = [self.program(binning.features), self.program(&roles)];
-        let (runtime, watch, batches) = (self.runtime().clone(), self.watch.clone(), self.take_batches());
+        let (runtime, watch) = (self.runtime().clone(), self.watch.clone());
+        // The CPU has the bins by row and by column.
+        let bins = binning.features.len().next_multiple_of(8) * if runtime.device.is_gpu() { 1 } else { 2 };
+        let row_bytes = bins + 2 * size_of::<Row>() + size_of::<f32>() * (roles.len() + binning.margins);
+        let (claim, batches) = (self.make_room("growing trees", self.rows() * row_bytes)?, self.take_batches());
         Ok(match &runtime.device {
-            Device::Cpu => Box::new(cpu::HostRows::new(binning, &runtime, &programs, batches, &watch)?),
+            Device::Cpu => Box::new(cpu::HostRows::new(binning, &runtime, &programs, (batches, claim), &watch)?),
             Device::Gpu(device) => {
                 Box::new(gpu::DeviceRows::new(binning, device, &*runtime.functions, &programs, batches)?)
             }
         })
     }
+}
+
+/// A batch with what either program reads made ready.
+fn ready(batch: Batch, programs: &[Program; 2], device: &Device) -> Result<Batch> {
+    let reads = std::collections::BTreeSet::from_iter(programs.iter().flat_map(Program::columns_read));
+    batch.ready_in(&Vec::from_iter(reads), device)
 }

@@ -3,8 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use warpframe_kernels::column::Batch;
-use warpframe_kernels::dataset::Dataset;
+use warpframe_kernels::dataset::{Dataset, Shard};
 use warpframe_kernels::program::{Constant, Graph, NodeId, NodeMap, Runtime};
 use warpframe_kernels::watch::Watch;
 
@@ -28,9 +27,9 @@ pub struct Trained {
     pub warnings: Vec<String>,
     /// If it was validated: the mean of the folds' scores, and their deviation.
     pub score: Option<[Option<f64>; 2]>,
-    /// For a supervised transformer called on a relation: the columns that it makes of each batch that has rows.
+    /// For a supervised transformer called on a relation: the columns that it makes of each shard that has rows.
     /// They are cross-fitted, so the model would give others.
-    pub cross_fitted: Option<Vec<Batch>>,
+    pub cross_fitted: Option<Vec<Shard>>,
 }
 
 pub(super) struct Fitting<'a> {
@@ -51,8 +50,8 @@ pub(super) struct Fitting<'a> {
 }
 
 impl Pipeline {
-    /// `batches` have the columns of [`Pipeline::columns_read`], on the runtime's device.
-    pub fn fit(&self, batches: Vec<Batch>, runtime: Runtime, watch: Watch) -> Result<Trained> {
+    /// `shards` have the columns of [`Pipeline::columns_read`].
+    pub fn fit(&self, shards: Vec<Shard>, runtime: Runtime, watch: Watch) -> Result<Trained> {
         let (mut graph, mut copies) = (Graph::default(), NodeMap::default());
         let reads: Vec<NodeId> = self.reads.iter().map(|read| read.1).collect();
         let (columns, live) =
@@ -60,7 +59,7 @@ impl Pipeline {
         let mut fitting = Fitting {
             pipeline: self,
             live: &live,
-            dataset: Dataset::new(graph, &columns, batches, runtime, watch),
+            dataset: Dataset::new(graph, &columns, shards, runtime, watch),
             copies,
             absent: HashSet::new(),
             part_names: NodeMap::default(),
@@ -92,7 +91,7 @@ impl Pipeline {
             rows_skipped: offered - rows,
             features: present.map(|source| source.name.clone()).collect(),
             score: outcome.as_ref().map(|outcome| outcome.score),
-            cross_fitted: is_cross_fitted.then(|| fitting.dataset.batches(&outputs)).transpose()?,
+            cross_fitted: is_cross_fitted.then(|| fitting.dataset.shards_of(&outputs)).transpose()?,
             model: Model {
                 algorithm: self.algorithm().into(),
                 inputs: self.inputs.clone(),

@@ -50,6 +50,7 @@ pub(crate) struct SessionFunctions(pub Arc<TaskContext>);
 /// For programs that call only DataFusion's own functions.
 pub(crate) fn on_cpu() -> &'static Runtime {
     static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime {
+        host: None,
         device: Device::Cpu,
         functions: Arc::new(SessionFunctions(SessionContext::new().task_ctx())),
     });

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use datafusion::catalog::TableProvider;
 use futures::{StreamExt, stream};
 
-use super::{Batches, Collected, Flow, Input, Operator, Run};
+use super::{Batches, Flow, Input, Operator, Run};
 use crate::cached_table::{CachedTable, Snapshot};
 use crate::catalog::TableSlot;
 
@@ -68,9 +68,9 @@ impl Operator for Cache {
 
     fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
         let schema = input.plan().and_then(|plan| Ok(plan.schema().project(&self.reads)?));
-        run.summarize(input, move |run, Collected { batches, host_memory }| {
+        run.clone().summarize(input.cached(run), move |run, (shards, host_memory)| {
             let snapshot = Snapshot {
-                batches: batches.iter().map(|batch| batch.project(&self.reads)).collect(),
+                batches: shards.iter().map(|shard| shard.batch().project(&self.reads)).collect(),
                 device: run.runtime.device.clone(),
                 _host_memory: host_memory,
             };

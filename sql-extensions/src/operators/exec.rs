@@ -26,8 +26,9 @@ use warpframe_kernels::watch::CancelOnDrop;
 
 use super::{Batches, Demand, Download, Fit, Flow, Input, Operator, Run, SecondChoice, Train, relational, transfers};
 use crate::expressions::SessionFunctions;
-use crate::external;
+use crate::host_memory::host_memory;
 use crate::scope::Scope;
+use crate::{Settings, external};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Exec {
@@ -129,9 +130,24 @@ impl Exec {
         let functions = Arc::new(SessionFunctions(context.clone()));
         let scope = Scope::of(context.session_config());
         let (watch, guard) = scope.watch.part();
-        let (runtime, elapsed) = (Runtime { device, functions }, metric().elapsed_compute(partition));
+        let host = Some(Arc::new(host_memory(&context.runtime_env())));
+        let (runtime, elapsed) = (Runtime { device, functions, host }, metric().elapsed_compute(partition));
+        let requires_gpu = Settings::of(context.session_config().options()).require_gpu;
         let is_apart = scope.is_served && self.operator_as::<Train>().is_none() && self.operator_as::<Fit>().is_none();
-        (Arc::new(Run { runtime, schema: self.schema(), demand, scope, is_apart, watch, elapsed, traffic }), guard)
+        (
+            Arc::new(Run {
+                runtime,
+                schema: self.schema(),
+                demand,
+                requires_gpu,
+                scope,
+                is_apart,
+                watch,
+                elapsed,
+                traffic,
+            }),
+            guard,
+        )
     }
 
     /// The output of one partition, on whichever device the operator leaves it.

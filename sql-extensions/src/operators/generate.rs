@@ -8,10 +8,12 @@ use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::Result;
 use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::ExecutionPlan;
+use futures::{StreamExt, stream};
+use warpframe_kernels::Device;
 use warpframe_kernels::column::{Batch, MOST_BATCH_ROWS};
 use warpframe_models::generators::Generated;
 
-use super::scan::step_rows;
+use super::scan::{row_bytes, turns};
 use super::{Batches, Exec, Flow, Input, Operator, Run};
 use crate::external;
 
@@ -60,11 +62,18 @@ impl Operator for Generate {
 
     fn start(self: Arc<Self>, _: Input, run: Arc<Run>) -> Batches {
         // Each row's number takes room as well.
-        let (rows, size, runtime) =
-            (self.0.rows, step_rows(&run, &self.0.schema, 4).min(MOST_BATCH_ROWS / 2), run.runtime.clone());
-        run.step_through((0..rows).step_by(size).map(move |first| {
-            let numbers = Batch::counting(&runtime.device, first..rows.min(first + size));
-            Ok(vec![numbers.and_then(|numbers| self.0.program.run(&runtime, &numbers)).map_err(external)?])
-        }))
+        let ((devices, size), rows) = (turns(&run, self.0.rows, row_bytes(&self.0.schema) + 4), self.0.rows);
+        let size = size.min(MOST_BATCH_ROWS / 2);
+        let starts = stream::iter((0..rows).step_by(size).zip(devices.into_iter().cycle()).map(Ok)).boxed();
+        let numbers = run.clone().map(starts, move |run, (first, device)| {
+            match Batch::counting(&device, first..rows.min(first + size)) {
+                Err(error) if error.is_device_full() && run.demand.may_step_down() => {
+                    Batch::counting(&Device::Cpu, first..rows.min(first + size))
+                }
+                numbers => numbers,
+            }
+            .map_err(external)
+        });
+        run.row_wise(numbers, move |runtime, numbers| self.0.program.run(runtime, &numbers))
     }
 }

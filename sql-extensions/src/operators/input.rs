@@ -12,8 +12,10 @@ use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::physical_plan::ExecutionPlan;
 use futures::{StreamExt, TryStreamExt, stream};
 use rayon::prelude::*;
+use warpframe_kernels::Device;
 use warpframe_kernels::column::Batch;
-use warpframe_kernels::program::is_plain;
+use warpframe_kernels::dataset::{Keeper, Shard};
+use warpframe_kernels::program::{Runtime, is_plain};
 
 use super::{Batches, Demand, Exec, Flow, Run, row_bytes};
 use crate::{external, joined};
@@ -28,12 +30,6 @@ pub(crate) struct Input {
     pub plans: Vec<Arc<dyn ExecutionPlan>>,
     pub partition: usize,
     pub context: Arc<TaskContext>,
-}
-
-/// All of an input, and the claim on the host memory that it takes.
-pub(super) struct Collected {
-    pub batches: Vec<Batch>,
-    pub host_memory: MemoryReservation,
 }
 
 impl Input {
@@ -51,19 +47,44 @@ impl Input {
 
     /// The batches of all partitions, in order. Where DataFusion cut the rows into partitions and
     /// batches depends on the number of threads, so its cuts are replaced by fixed ones.
-    pub(super) fn gathered(&self, run: &Arc<Run>) -> Result<Batches> {
+    pub(super) fn gathered(&self, run: &Arc<Run>, demand: Demand) -> Result<Batches> {
         let plan = self.plan()?;
-        let partition = |number| raw(plan, number, &self.context, Demand::AllAtOnce);
+        let partition = |number| raw(plan, number, &self.context, demand);
         let batches = match plan.properties().partitioning.partition_count() {
             1 => partition(0)?,
-            count => in_turn((0..count).map(partition).collect::<Result<_>>()?, &self.reservation()),
+            count => self.in_turn((0..count).map(partition).collect::<Result<_>>()?, run, demand),
         };
         Ok(if has_fixed_cuts(plan) { batches } else { in_chunks(batches, &plan.schema(), run.clone()) })
     }
 
-    pub(super) async fn collect(&self, run: &Arc<Run>) -> Result<Collected> {
-        let host_memory = self.reservation();
-        Ok(Collected { batches: hold(self.gathered(run)?, &host_memory).await?, host_memory })
+    /// All of the input. What does not fit on the device goes to the host, and what does not fit there to disk.
+    pub(super) async fn shards(self, run: Arc<Run>) -> Result<Vec<Shard>> {
+        let batches = self.gathered(&run, Demand::ToLearn)?;
+        keep(batches, run.runtime.clone(), &run, Demand::ToLearn, None).await
+    }
+
+    /// All of the input, none of it on disk, and the claim on the host memory that it takes.
+    pub(super) async fn cached(self, run: Arc<Run>) -> Result<(Vec<Shard>, MemoryReservation)> {
+        let (batches, claim) = (self.gathered(&run, Demand::ToCache)?, self.reservation());
+        Ok((keep(batches, run.runtime.clone(), &run, Demand::ToCache, Some(&claim)).await?, claim))
+    }
+
+    /// Runs the partitions together, and yields them one after another.
+    fn in_turn(&self, partitions: Vec<Batches>, run: &Arc<Run>, demand: Demand) -> Batches {
+        let start = |batches| {
+            let (run, claim) = (run.clone(), (demand != Demand::ToLearn).then(|| self.reservation()));
+            let runtime = if self.plans[0].downcast_ref().is_some_and(Exec::yields_device_batches) {
+                run.runtime.clone()
+            } else {
+                run.runtime.on(Device::Cpu)
+            };
+            SpawnedTask::spawn(async move { keep(batches, runtime, &run, demand, claim.as_ref()).await })
+        };
+        let finished = stream::iter(Vec::from_iter(partitions.into_iter().map(start))).then(|task| async {
+            let shards = joined(task.join_unwind().await)??;
+            Ok::<_, DataFusionError>(stream::iter(shards.into_iter().map(|shard| Ok(shard.into_batch()))))
+        });
+        run.clone().made_ready(finished.try_flatten().boxed(), Device::Cpu)
     }
 
     /// For an operator with several.
@@ -73,7 +94,13 @@ impl Input {
 
     /// All of an input that is on the device.
     pub(super) async fn at_least_one_batch(self, run: Arc<Run>) -> Result<Vec<Batch>> {
-        let (batches, schema) = (self.collect(&run).await?.batches, self.plan()?.schema());
+        let (all, schema) = (self.gathered(&run, Demand::AllAtOnce)?, self.plan()?.schema());
+        let (mut all, mut batches, claim) =
+            (run.clone().made_ready(all, run.runtime.device.clone()), Vec::new(), self.reservation());
+        while let Some(batch) = all.try_next().await? {
+            claim.try_grow(batch.host_bytes())?;
+            batches.push(batch);
+        }
         if !batches.is_empty() {
             return Ok(batches);
         }
@@ -100,19 +127,6 @@ fn has_fixed_cuts(plan: &Arc<dyn ExecutionPlan>) -> bool {
     })
 }
 
-/// Runs the partitions together, and yields them one after another.
-fn in_turn(partitions: Vec<Batches>, memory: &MemoryReservation) -> Batches {
-    let start = |batches| {
-        let claim = memory.new_empty();
-        SpawnedTask::spawn(async move { hold(batches, &claim).await })
-    };
-    let finished = stream::iter(Vec::from_iter(partitions.into_iter().map(start))).then(|task| async {
-        let batches = joined(task.join_unwind().await)??;
-        Ok::<_, DataFusionError>(stream::iter(batches.into_iter().map(Ok)))
-    });
-    finished.try_flatten().boxed()
-}
-
 fn raw(plan: &Arc<dyn ExecutionPlan>, partition: usize, context: &Arc<TaskContext>, demand: Demand) -> Result<Batches> {
     Ok(match plan.downcast_ref::<Exec>() {
         Some(exec) => exec.batches(partition, context, demand),
@@ -120,25 +134,39 @@ fn raw(plan: &Arc<dyn ExecutionPlan>, partition: usize, context: &Arc<TaskContex
     })
 }
 
-async fn hold(mut batches: Batches, memory: &MemoryReservation) -> Result<Vec<Batch>> {
-    let mut held = Vec::new();
+/// With a `claim`, nothing goes to disk, and it is an error if that cannot grow to hold what is on the host.
+async fn keep(
+    mut batches: Batches,
+    mut runtime: Runtime,
+    run: &Arc<Run>,
+    demand: Demand,
+    claim: Option<&MemoryReservation>,
+) -> Result<Vec<Shard>> {
+    runtime.host.take_if(|_| claim.is_some());
+    let mut keeper = Keeper::new(runtime, run.gpu().map_or(0, |gpu| demand.whole_bytes(gpu)));
     while let Some(batch) = batches.try_next().await? {
-        memory.try_grow(batch.host_bytes())?;
-        held.push(batch);
+        let before = keeper.so_far().len();
+        if let Some(batch) = keeper.keep(batch) {
+            keeper = run.blocking(move |_| keeper.step_down(batch).map(|()| keeper).map_err(external)).await?;
+        }
+        if let Some(claim) = claim {
+            claim.try_grow(keeper.so_far()[before..].iter().map(|shard| shard.batch().host_bytes()).sum())?;
+        }
     }
-    Ok(held)
+    Ok(keeper.finish())
 }
 
-fn chunk_rows(schema: &Schema) -> usize {
-    let rows = CHUNK_BYTES / row_bytes(schema);
+fn chunk_rows(schema: &Schema, device: &Device) -> usize {
+    let bytes = if let Device::Gpu(gpu) = device { CHUNK_BYTES.min(gpu.shard_bytes()) } else { CHUNK_BYTES };
+    let rows = bytes / row_bytes(schema);
     let fixed = schema.fields().iter().all(|field| field.data_type().is_primitive() || is_plain(field.data_type()));
     let most = if fixed { usize::MAX } else { MOST_VARIABLE_WIDTH_ROWS };
-    rows.next_power_of_two().clamp(8192, most)
+    rows.next_power_of_two().clamp(if bytes < CHUNK_BYTES { 256 } else { 8192 }, most)
 }
 
 /// Recuts host batches so that all but the last have the same number of rows.
 pub(super) fn in_chunks(batches: Batches, schema: &Schema, run: Arc<Run>) -> Batches {
-    let size = chunk_rows(schema);
+    let size = chunk_rows(schema, &run.runtime.device);
     let start = (batches.fuse(), None::<Batch>);
     let chunks = stream::try_unfold(start, move |(mut batches, mut waiting)| {
         let run = run.clone();

@@ -10,16 +10,17 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use warpframe_kernels::column::Batch;
+use warpframe_kernels::dataset::Shard;
 use warpframe_kernels::program::{NodeMap, Program};
 use warpframe_models::pipeline::{Pipeline, Trained};
 use warpframe_models::{Application, Applied, Evaluation, OutputColumn};
 
-use super::{Batches, Collected, Flow, Input, Operator, Run};
+use super::{Batches, Flow, Input, Operator, Run};
 use crate::external;
 use crate::model_store::ModelStore;
 
-fn fit(pipeline: &Pipeline, batches: Vec<Batch>, run: &Run) -> Result<Trained> {
-    let trained = pipeline.fit(batches, run.runtime.clone(), run.watch.clone()).map_err(external)?;
+fn fit(pipeline: &Pipeline, shards: Vec<Shard>, run: &Run) -> Result<Trained> {
+    let trained = pipeline.fit(shards, run.runtime.clone(), run.watch.clone()).map_err(external)?;
     run.scope.warnings.add(&trained.warnings);
     Ok(trained)
 }
@@ -85,11 +86,10 @@ impl Operator for Train {
     fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
         let started = Instant::now();
         let trained = stream::once(async move {
-            let (Collected { batches, host_memory }, train) = (input.collect(&run).await?, self.clone());
+            let (shards, train) = (input.shards(run.clone()).await?, self.clone());
             let learn = move |run: &Run| {
-                let (batches, _claim) =
-                    (batches.into_iter().map(|batch| batch.project(&train.reads)).collect(), host_memory);
-                let mut trained = fit(&train.pipeline, batches, run)?;
+                let read = shards.into_iter().map(|shard| shard.project(&train.reads)).collect();
+                let mut trained = fit(&train.pipeline, read, run)?;
                 trained.model.statement = train.into.statement.clone();
                 Ok((trained.model.to_file().map_err(external)?, trained))
             };
@@ -130,19 +130,18 @@ pub(crate) struct Fit {
     pub reads: Vec<usize>,
 }
 
-/// The batches with the columns in `made` appended, and a program that takes those in the place of what `program` computes.
+/// The shards with the columns in `made` appended, and a program that takes those in the place of what `program` computes.
 fn with_own_values(
-    batches: Vec<Batch>,
-    made: Vec<Batch>,
+    shards: Vec<Shard>,
+    made: Vec<Shard>,
     program: &Program,
     columns: &[OutputColumn],
-) -> (Vec<Batch>, Program) {
+) -> (Vec<Shard>, Program) {
     let computed = program.outputs.iter().zip(columns).filter(|(_, column)| !matches!(column, OutputColumn::Kept(_)));
-    let places: NodeMap<usize> = computed.map(|(&node, _)| node).zip(batches[0].columns.len()..).collect();
-    let joined =
-        |(batch, made): (Batch, Batch)| Batch { rows: batch.rows, columns: [batch.columns, made.columns].concat() };
+    let places: NodeMap<usize> = computed.map(|(&node, _)| node).zip(shards[0].batch().columns.len()..).collect();
+    let pairs = shards.iter().filter(|shard| shard.batch().rows > 0).zip(&made);
     (
-        batches.into_iter().filter(|batch| batch.rows > 0).zip(made).map(joined).collect(),
+        pairs.map(|(shard, made)| shard.beside(made)).collect(),
         program.graph.extract(&program.outputs, |node| places.get(&node).copied()),
     )
 }
@@ -171,19 +170,17 @@ impl Operator for Fit {
     fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
         let fitted = stream::once(async move {
             let schema = input.plan()?.schema();
-            let Collected { batches, host_memory } = input.collect(&run).await?;
-            let learned_from = batches.iter().map(|batch| batch.project(&self.reads)).collect();
+            let shards = input.shards(run.clone()).await?;
+            let learned_from = shards.iter().map(|shard| shard.project(&self.reads)).collect();
             let Trained { model, cross_fitted, .. } =
                 run.blocking(move |run| fit(&self.pipeline, learned_from, run)).await?;
             let Applied { program, columns } = model.apply(&Application::Call, schema.fields()).map_err(external)?;
-            let (batches, program) = match cross_fitted {
-                Some(made) => with_own_values(batches, made, &program, &columns),
-                None => (batches, program),
+            let (shards, program) = match cross_fitted {
+                Some(made) => with_own_values(shards, made, &program, &columns),
+                None => (shards, program),
             };
-            Result::<_>::Ok(run.map(stream::iter(batches).map(Ok).boxed(), move |run, batch| {
-                let _claim = &host_memory;
-                program.run(&run.runtime, &batch).map_err(external)
-            }))
+            let batches = stream::iter(shards).map(|shard| Ok(shard.into_batch())).boxed();
+            Result::<_>::Ok(run.row_wise(batches, move |runtime, batch| program.run(runtime, &batch)))
         });
         fitted.try_flatten().boxed()
     }
@@ -210,9 +207,9 @@ impl Operator for Evaluate {
     }
 
     fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
-        run.summarize(input, move |run, Collected { batches, host_memory: _claim }| {
+        run.clone().summarize(input.shards(run), move |run, shards| {
             let mut warnings = Vec::new();
-            let scores = self.0.run(batches, run.runtime.clone(), run.watch.clone(), &mut warnings);
+            let scores = self.0.run(shards, run.runtime.clone(), run.watch.clone(), &mut warnings);
             run.scope.warnings.add(&warnings);
             Ok(vec![scores.map_err(external)?.into()])
         })

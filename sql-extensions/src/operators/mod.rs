@@ -3,12 +3,14 @@
 
 mod cache;
 mod csv_scan;
+mod demand;
 mod exec;
 mod generate;
 mod input;
 mod join_filter;
 mod learning;
 mod relational;
+mod row_wise;
 mod rows;
 mod scan;
 mod transfers;
@@ -32,9 +34,9 @@ use warpframe_kernels::watch::Watch;
 
 pub(crate) use cache::{Cache, CacheInto, CachedScan};
 pub(crate) use csv_scan::{CsvColumn, CsvScan};
+use demand::Demand;
 pub(crate) use exec::{Exec, needs_row_order};
 pub(crate) use generate::Generate;
-use input::Collected;
 pub(crate) use input::Input;
 pub(crate) use learning::{Evaluate, Fit, Train, TrainInto, train_schema};
 pub(crate) use relational::{Relational, SecondChoice, Work};
@@ -61,13 +63,6 @@ pub(crate) enum Flow {
     Summary,
     /// From one input or several, in the place of one of DataFusion's operators, and only on the GPU.
     Relational,
-}
-
-/// How the consumer will use the batches, which decides their best size.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Demand {
-    OneAtATime,
-    AllAtOnce,
 }
 
 pub(crate) trait Operator: Any + Debug + Send + Sync {
@@ -98,6 +93,7 @@ pub(crate) struct Run {
     runtime: Runtime,
     schema: SchemaRef,
     demand: Demand,
+    requires_gpu: bool,
     scope: Arc<Scope>,
     /// Whether its work on the CPU must not wait for a fit.
     is_apart: bool,
@@ -116,6 +112,10 @@ impl Run {
         }
     }
 
+    fn warn_of_fall_back(&self) {
+        self.scope.warnings.add(&["the device's memory was too small for a step, which ran on the CPU instead".into()]);
+    }
+
     /// Does blocking work away from tokio's workers, and accounts for its time and transfers.
     async fn blocking<T: Send + 'static>(
         self: &Arc<Self>,
@@ -131,7 +131,7 @@ impl Run {
             let outcome = work(&run);
             let totals = [gpu.traffic().bytes_to_device(), gpu.traffic().bytes_to_host()];
             for ((metric, told), total) in run.traffic.iter().flatten().zip(totals) {
-                metric.add(total - told.swap(total, Relaxed));
+                metric.add(total.saturating_sub(told.fetch_max(total, Relaxed)));
             }
             outcome
         });
@@ -152,30 +152,35 @@ impl Run {
         Box::pin(steps.map_ok(|batches| futures::stream::iter(batches.into_iter().map(Ok))).try_flatten())
     }
 
-    /// Does blocking work on each batch.
-    fn map(
+    /// Does blocking work on each item, on as many at once as there may be GPUs for.
+    fn map<Item: Send + 'static, T: Send + 'static>(
         self: Arc<Self>,
-        batches: Batches,
-        work: impl Fn(&Run, Batch) -> Result<Batch> + Send + Sync + 'static,
-    ) -> Batches {
+        items: BoxStream<'static, Result<Item>>,
+        work: impl Fn(&Run, Item) -> Result<T> + Send + Sync + 'static,
+    ) -> BoxStream<'static, Result<T>> {
+        let at_once = match &self.runtime.device {
+            Device::Gpu(gpu) if self.demand.unspread_bytes(gpu) < usize::MAX => gpu.team_size(),
+            _ => 1,
+        };
         let work = Arc::new(work);
-        Box::pin(batches.and_then(move |batch| {
+        let started = items.map_ok(move |item| {
             let (run, work) = (self.clone(), work.clone());
-            async move { run.blocking(move |run| work(run, batch)).await }
-        }))
+            async move { run.blocking(move |run| work(run, item)).await }
+        });
+        Box::pin(started.try_buffered(at_once))
     }
 
-    /// Does blocking work on all of the input at once.
-    fn summarize(
+    /// Does blocking work on what is made of all of the input.
+    fn summarize<All: Send + 'static>(
         self: Arc<Self>,
-        input: Input,
-        work: impl FnOnce(&Run, Collected) -> Result<Vec<Batch>> + Send + 'static,
+        all: impl Future<Output = Result<All>> + Send + 'static,
+        work: impl FnOnce(&Run, All) -> Result<Vec<Batch>> + Send + 'static,
     ) -> Batches {
-        let all = futures::stream::once(async move {
-            let collected = input.collect(&self).await?;
-            let batches = self.blocking(|run| work(run, collected)).await?;
+        let results = futures::stream::once(async move {
+            let all = all.await?;
+            let batches = self.blocking(|run| work(run, all)).await?;
             Ok::<_, DataFusionError>(futures::stream::iter(batches.into_iter().map(Ok)))
         });
-        Box::pin(all.try_flatten())
+        Box::pin(results.try_flatten())
     }
 }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use datafusion::common::{DataFusionError, Result};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
+use warpframe_kernels::Error;
 use warpframe_kernels::column::Batch;
 use warpframe_kernels::relational::{Aggregation, Join, Keep, Site, Sort, Window};
 
 use super::input::or_failure;
 use super::join_filter::JoinFilter;
-use super::{Batches, Flow, Input, Operator, Rows, Run};
+use super::{Batches, Demand, Flow, Input, Operator, Rows, Run};
 use crate::external;
 
 #[derive(Clone, Debug)]
@@ -128,7 +129,7 @@ impl Operator for Relational {
 
     fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
         if let Work::Limit { skip, fetch } = self.work {
-            return limited(input.stream(&run, super::Demand::OneAtATime), run, skip, fetch);
+            return limited(input.stream(&run, Demand::OneAtATimeHere), run, skip, fetch);
         }
         let all = stream::once(async move {
             let inputs = self.collect(input, &run).await?;
@@ -156,9 +157,8 @@ impl std::fmt::Debug for SecondChoice {
 }
 
 fn is_lack_of_room(error: &DataFusionError) -> bool {
-    use warpframe_kernels::Error::{OutOfMemory, TooManyRows};
     let DataFusionError::External(cause) = error.find_root() else { return false };
-    matches!(cause.downcast_ref(), Some(OutOfMemory { .. } | TooManyRows))
+    cause.downcast_ref().is_some_and(|cause: &Error| cause.is_device_full() || matches!(cause, Error::TooManyRows))
 }
 
 /// The batches, unless the device runs out of room before the first.
@@ -167,14 +167,12 @@ pub(super) fn or_second_choice(mut batches: Batches, second: SecondChoice, input
         match batches.next().await {
             Some(Err(error)) if is_lack_of_room(&error) => {
                 drop(batches);
-                run.scope
-                    .warnings
-                    .add(&["the device's memory was too small for a step, which ran on the CPU instead".into()]);
-                let on_host = or_failure((second.replan)(&input).and_then(|input| input.gathered(&run)));
-                run.map(on_host, move |run, batch| {
-                    let wanted = second.columns.as_ref().map(|columns| batch.project(columns));
-                    wanted.unwrap_or(batch).upload(run.gpu()?).map_err(external)
-                })
+                run.warn_of_fall_back();
+                let on_host =
+                    or_failure((second.replan)(&input).and_then(|input| input.gathered(&run, Demand::ToLearn)));
+                on_host
+                    .map_ok(move |batch| second.columns.as_ref().map(|columns| batch.project(columns)).unwrap_or(batch))
+                    .boxed()
             }
             first => stream::iter(first).chain(batches).boxed(),
         }

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use warpframe_kernels::column::Batch;
 use warpframe_kernels::program::{Op, Program, Runtime};
 
-use super::{Batches, Demand, Flow, Input, Operator, Run};
-use crate::external;
+use super::{Batches, Flow, Input, Operator, Run};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Rows {
@@ -123,8 +122,8 @@ impl Operator for Rows {
 
     fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
         // Rows that a filter will drop should never all be in memory.
-        let demand = if self.filters() { Demand::OneAtATime } else { run.demand };
+        let demand = if self.filters() { run.demand.streamed() } else { run.demand };
         let batches = input.stream(&run, demand);
-        run.map(batches, move |run, batch| self.apply(&run.runtime, batch).map_err(external))
+        run.row_wise(batches, move |runtime, batch| self.apply(runtime, batch))
     }
 }

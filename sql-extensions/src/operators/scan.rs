@@ -14,12 +14,8 @@ use parking_lot::Mutex;
 use warpframe_kernels::Device;
 use warpframe_kernels::parquet::{ParquetFile, Scan};
 
-use super::{Batches, Demand, Flow, Input, Operator, Run};
+use super::{Batches, Flow, Input, Operator, Run};
 use crate::external;
-
-/// How much a scan decodes at a time for a consumer that streams.
-const CPU_STEP_BYTES: usize = 128 << 20;
-const GPU_STEP_BYTES: usize = 4 << 30;
 
 /// A guess, for types without a fixed width.
 const VARIABLE_WIDTH_BYTES: usize = 16;
@@ -29,14 +25,10 @@ pub(crate) fn row_bytes(schema: &Schema) -> usize {
     widths.map(|width| width.unwrap_or(VARIABLE_WIDTH_BYTES)).sum::<usize>().max(1)
 }
 
-/// How many rows a source gives at a time.
-pub(super) fn step_rows(run: &Run, schema: &Schema, more_row_bytes: usize) -> usize {
-    let step_bytes = match (&run.runtime.device, run.demand) {
-        (Device::Gpu(_), Demand::AllAtOnce) => usize::MAX,
-        (Device::Gpu(gpu), Demand::OneAtATime) => GPU_STEP_BYTES.min(gpu.memory_limit() / 8),
-        (Device::Cpu, _) => CPU_STEP_BYTES,
-    };
-    (step_bytes / (row_bytes(schema) + more_row_bytes)).max(1)
+/// The devices that take turns at a source, and how many rows a turn has.
+pub(super) fn turns(run: &Run, rows: usize, row_bytes: usize) -> (Vec<Device>, usize) {
+    let (devices, bytes) = run.demand.turns(&run.runtime.device, rows.saturating_mul(row_bytes));
+    (devices, bytes.div_ceil(row_bytes).max(1))
 }
 
 #[derive(Debug)]
@@ -140,13 +132,11 @@ impl Operator for ParquetScan {
     }
 
     fn start(self: Arc<Self>, _: Input, run: Arc<Run>) -> Batches {
-        let steps = self
-            .narrowed
-            .lock()
-            .take()
-            .as_ref()
-            .unwrap_or(&self.scan)
-            .steps(run.runtime.device.clone(), step_rows(&run, &self.scan.schema, 0));
+        let narrowed = self.narrowed.lock().take();
+        let scan = narrowed.as_ref().unwrap_or(&self.scan);
+        let (devices, rows) =
+            turns(&run, scan.rows(), row_bytes(&scan.schema).saturating_add(scan.heap_bytes_per_row()));
+        let steps = scan.steps(devices, rows, run.demand.may_step_down());
         run.step_through(steps.map(|step| step.map_err(external)))
     }
 }

@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use warpframe_kernels::column::Batch;
 
 use super::input::{MOST_VARIABLE_WIDTH_ROWS, or_failure};
-use super::{Batches, Flow, Input, Operator, Run};
+use super::{Batches, Demand, Flow, Input, Operator, Run};
 use crate::external;
 
 /// A large batch is downloaded in parts of about this many values, so that a consumer who stops
@@ -31,10 +31,27 @@ impl Operator for Upload {
 
     fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
         let batches = match self.gathers {
-            true => or_failure(input.gathered(&run)),
+            true => or_failure(input.gathered(&run, run.demand)),
             false => input.stream(&run, run.demand),
         };
-        run.map(batches, |run, batch| batch.upload(run.gpu()?).map_err(external))
+        // The size of the input is not known, so the GPUs take turns once it has turned out large.
+        let (mut here, mut turn) = (run.gpu().map_or(0, |gpu| run.demand.unspread_bytes(gpu)), 0);
+        let dealt = batches.map_ok(move |batch| {
+            here = here.saturating_sub(batch.host_bytes());
+            turn += usize::from(here == 0);
+            (batch, turn)
+        });
+        run.map(dealt.boxed(), |run, (batch, turn)| {
+            let team = if turn > 0 { run.gpu()?.team() } else { vec![run.gpu()?.clone()] };
+            let gpu = &team[turn % team.len()];
+            if run.demand == Demand::ToLearn && !gpu.has_room_to_keep(batch.host_bytes()) {
+                return Ok(batch);
+            }
+            match batch.clone().upload(gpu) {
+                Err(error) if error.is_device_full() && run.demand.may_step_down() => Ok(batch),
+                uploaded => uploaded.map_err(external),
+            }
+        })
     }
 }
 

@@ -30,7 +30,7 @@ impl Placer<'_> {
         self.devices.settled(&self.settings, is_resident || self.feeds_gpu)
     }
 
-    fn by_size(&self, work: f64, held: f64) -> Result<Choice> {
+    fn by_size(&self, work: f64, held: (f64, bool)) -> Result<Choice> {
         Ok(self.devices.by_size(&self.settings, work, held, self.explaining.is_none()))
     }
 
@@ -49,7 +49,7 @@ impl Placer<'_> {
             _ if effort.is_infinite() => bytes,
             _ => bytes * MEMORY_FACTOR,
         };
-        self.by_size(bytes.max(1.0) * effort, held)
+        self.by_size(bytes.max(1.0) * effort, (held, true))
     }
 
     /// For a relational operator and all those below it.
@@ -74,9 +74,10 @@ impl Placer<'_> {
         self.settled(resident >= LEAST_RESIDENT_BYTES.max(in_parquet + on_host)).unwrap_or_else(|| {
             let is_bounded = !plan.properties().boundedness.is_unbounded();
             match is_bounded && on_host <= in_parquet + resident {
-                true => {
-                    self.by_size((in_parquet + resident) * RELATIONAL_EFFORT, (in_parquet + on_host) * MEMORY_FACTOR)
-                }
+                true => self.by_size(
+                    (in_parquet + resident) * RELATIONAL_EFFORT,
+                    ((in_parquet + on_host) * MEMORY_FACTOR, false),
+                ),
                 false => cpu("its input is on the host"),
             }
         })

@@ -137,7 +137,7 @@ impl Scorer {
             Some(obstacle) => Choice::Cpu(obstacle.clone()),
             None => match devices.settled(settings, false) {
                 Some(choice) => choice?,
-                None => devices.by_size(settings, (rows * self.row_bytes) as f64 * self.effort, 0.0, true),
+                None => devices.by_size(settings, (rows * self.row_bytes) as f64 * self.effort, (0.0, false), true),
             },
         };
         let on_cpu = |arrays| match self.program.is_one_block(rows) {
@@ -151,7 +151,7 @@ impl Scorer {
                 );
             }
             Choice::Gpu(gpu) if rows > 0 => match apart_from_fits(|| self.on_gpu(&gpu, rows, &arrays)) {
-                Err(Error::OutOfMemory { .. }) if !settings.require_gpu => on_cpu(arrays),
+                Err(error) if error.is_device_full() && !settings.require_gpu => on_cpu(arrays),
                 outputs => outputs,
             },
             _ => on_cpu(arrays),
@@ -173,7 +173,7 @@ impl Scorer {
         if let Device::Gpu(gpu) = &device {
             batch = batch.upload(gpu)?;
         }
-        let runtime = Runtime { device, functions: self.setting.functions.clone() };
+        let runtime = Runtime { device, functions: self.setting.functions.clone(), host: None };
         self.program.run(&runtime, &batch)?.fetch(&runtime.device)
     }
 }

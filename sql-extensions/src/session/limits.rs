@@ -7,10 +7,12 @@ use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
 use datafusion::execution::SessionStateBuilder;
 use datafusion::prelude::SessionContext;
+use warpframe_kernels::gpu::Gpus;
 
 use super::Session;
 use super::assembly::with_stores;
 use crate::files::{Access, GuardedStores};
+use crate::settings::parse_devices;
 use crate::{DeviceChoice, ErrorKind, Settings, external, parse_size};
 
 /// The settings of the whole process.
@@ -77,8 +79,28 @@ impl Limits {
                 let stays = ["cpu", "false"].iter().any(|word| value.eq_ignore_ascii_case(word));
                 return if stays { Ok(()) } else { denied("the server runs on the CPU alone".into()) };
             }
+            ("warpframe.devices", _) if server.device == DeviceChoice::Cpu => {
+                return denied("the server runs on the CPU alone".into());
+            }
+            ("warpframe.devices", Some(value)) => {
+                let is_within = |own: &[usize], wanted: Option<Arc<[usize]>>| {
+                    wanted.is_some_and(|wanted| wanted.iter().all(|ordinal| own.contains(ordinal)))
+                };
+                return match server
+                    .devices
+                    .zip(parse_devices(value))
+                    .is_none_or(|(own, wanted)| is_within(&own, wanted))
+                {
+                    true => Ok(()),
+                    false => {
+                        denied(format!("{key} may name only the server's, {}", self.value(&key).unwrap_or_default()))
+                    }
+                };
+            }
             ("warpframe.device_memory_limit", Some(value)) => {
-                let whole = || crate::blocking(warpframe_kernels::gpu::Gpu::open).map(|gpu| gpu.memory_limit());
+                let whole = || {
+                    crate::blocking(|| Gpus::default().open(server.devices.clone(), None)).map(|gpu| gpu.memory_limit())
+                };
                 (Some(server.device_memory_limit.map_or_else(whole, Ok).map_err(external)?), parse_size(value))
             }
             (_, Some(value)) if CAPPED.iter().any(|prefix| key.starts_with(prefix)) && !key.contains(".parquet.") => {

@@ -102,7 +102,7 @@ impl Session {
     /// Starts opening the GPU, so that later statements need not choose between waiting for it
     /// and doing without.
     pub fn open_gpu_in_background(&self) {
-        Devices::open_in_background();
+        Devices::open_in_background(&Settings::of(self.context.state().config_options()));
     }
 
     /// Splits a script into its statements.

@@ -17,7 +17,7 @@ use crate::failure::is_device_full;
 use crate::operators::needs_row_order;
 use crate::placement::{Explaining, device_claim};
 use crate::scope::Scope;
-use crate::{Progress, planning};
+use crate::{DeviceChoice, Progress, Settings, planning};
 
 type Plan = Arc<dyn ExecutionPlan>;
 
@@ -55,24 +55,32 @@ impl Planned {
         Ok(Planned { state, logical, physical, fits: Arc::new(fits) })
     }
 
-    /// Waits for room on the device, and keeps it while `work` runs. If others leave too little
-    /// after all, `work` runs again alone, so it must have no effect when it fails.
+    /// Waits for room on the device, and keeps it while `work` runs. If there is too little after all, `work` runs
+    /// again: alone, and then on the CPU. So it must have no effect when it fails.
     pub async fn in_turn<T, Work: Future<Output = Result<T>>>(
         self,
         devices: &Devices,
         work: impl Fn(Plan, TaskContext) -> Work,
     ) -> Result<T> {
-        let Planned { state, logical, physical: plan, fits: _alive } = self;
+        let Planned { mut state, logical, physical: plan, fits: _alive } = self;
         let Some((gpu, bytes)) = device_claim(&plan) else { return work(plan, TaskContext::from(&state)).await };
         let turn = devices.queue.turn(&gpu, bytes).await;
-        match work(plan, TaskContext::from(&state)).await {
-            Err(error) if is_device_full(&error) && turn.was_shared() => {
-                drop(turn);
-                let _alone = devices.queue.turn(&gpu, gpu.memory_limit()).await;
-                work(physical(&state, &logical).await?, TaskContext::from(&state)).await
-            }
-            outcome => outcome,
+        gpu.forget_refusals();
+        let mut outcome = work(plan, TaskContext::from(&state)).await;
+        let was_shared = turn.was_shared();
+        drop(turn);
+        if was_shared && outcome.as_ref().is_err_and(is_device_full) {
+            let _alone = devices.queue.turn(&gpu, gpu.memory_limit()).await;
+            outcome = work(physical(&state, &logical).await?, TaskContext::from(&state)).await;
         }
+        let settings = Settings::of(state.config_options());
+        if !settings.require_gpu && outcome.as_ref().is_err_and(is_device_full) {
+            let warning = "the device's memory was too small for the statement, which ran on the CPU instead";
+            Scope::of(state.config()).warnings.add(&[warning.into()]);
+            state.config_mut().options_mut().extensions.insert(Settings { device: DeviceChoice::Cpu, ..settings });
+            outcome = work(physical(&state, &logical).await?, TaskContext::from(&state)).await;
+        }
+        outcome
     }
 
     /// Nothing runs until the stream is read. Its turn ends with the first batch, by which all that

@@ -63,3 +63,22 @@ async fn the_server_outlives_a_device_fault() {
         ["9.0"]
     );
 }
+
+mod whole_machine {
+    use super::*;
+
+    #[tokio::test(flavor = "multi_thread")]
+    #[ignore = "needs two GPUs"]
+    async fn a_client_cannot_leave_the_servers_gpus() {
+        let served = Served::with(Engine::builder().device(DeviceChoice::Gpu).devices([1]), Options::default()).await;
+        let mut client = served.client().await;
+        for devices in ["0", "0,1", "all"] {
+            let refusal = client.refused(&format!("SET warpframe.devices = '{devices}'"), Code::PermissionDenied).await;
+            assert!(refusal.contains("may name only the server's, 1"), "{refusal}");
+        }
+        assert_eq!(
+            client.run("SET warpframe.devices = '1'; RESET warpframe.devices; SHOW warpframe.devices").await[1],
+            "1"
+        );
+    }
+}

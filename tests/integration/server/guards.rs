@@ -174,7 +174,9 @@ async fn a_client_cannot_raise_the_limits() {
         client.run("RESET warpframe.device_memory_limit; SHOW warpframe.device_memory_limit").await[1],
         "1073741824"
     );
-    client.refused("TRAIN standardize FROM range(1000000)", Code::ResourceExhausted).await;
+    for sql in ["TRAIN robust_scaler FROM range(1000000)", "CACHE TABLE kept AS FROM range(1000000)"] {
+        client.refused(sql, Code::ResourceExhausted).await;
+    }
     let upload = client.0.execute_ingest(into_table("t"), stream::iter([Ok(numbers(0..1 << 18))])).await;
     assert_eq!(status_of(upload.unwrap_err()).code(), Code::ResourceExhausted);
 }

@@ -8,16 +8,18 @@ use arrow::array::ArrayRef;
 use num_traits::Float;
 use rayon::prelude::*;
 
+use super::ready;
 use super::{
     BINS, BinNode, Binning, Capacity, Level, Loss, MISSING_BIN, Measures, ResidualCount, Row, Split, Splits, TreeRows,
     TreeStart,
 };
-use crate::Result;
 use crate::column::Batch;
+use crate::memory::Claim;
 use crate::program::cpu::Evaluator;
 use crate::program::{Program, Runtime};
 use crate::simd::{Real, with_real};
 use crate::watch::Watch;
+use crate::{Device, Result};
 
 /// Histograms are built for this many features at a time, which together fit in L1.
 const GROUP: usize = 8;
@@ -47,6 +49,7 @@ pub(super) struct HostRows {
     list: Vec<Row>,
     scratch: Vec<Row>,
     slots: Vec<Histogram>,
+    _claim: Option<Claim>,
 }
 
 pub(super) fn sorted_values(runtime: &Runtime, program: &Program, batches: &[Batch]) -> Result<Vec<Vec<f64>>> {
@@ -84,7 +87,7 @@ impl HostRows {
         binning: &Binning,
         runtime: &Runtime,
         programs: &[Program; 2],
-        batches: Vec<Batch>,
+        (batches, claim): (Vec<Batch>, Option<Claim>),
         watch: &Watch,
     ) -> Result<HostRows> {
         let (rows, width) = (batches.iter().map(|batch| batch.rows).sum(), binning.features.len());
@@ -95,7 +98,11 @@ impl HostRows {
         // Each block has its own part of every array, and a batch is freed with its last block.
         let (mut blocks, mut rest) = (Vec::new(), (&mut bins[..], &mut targets[..], &mut weights[..]));
         let mut column_rests: Vec<&mut [u8]> = columns.iter_mut().map(Vec::as_mut_slice).collect();
-        for batch in batches.into_iter().map(std::sync::Arc::new) {
+        let is_all_ready = batches.iter().all(|batch| batch.is_ready_for(&Device::Cpu));
+        let [features, roles] = programs.each_ref().map(|program| Evaluator::new(program, &*runtime.functions));
+        let mut batches = batches.into_iter().peekable();
+        while let Some(batch) = batches.next() {
+            let batch = std::sync::Arc::new(ready(batch, programs, &Device::Cpu)?);
             for first in (0..batch.rows).step_by(BINNING_ROWS) {
                 let count = BINNING_ROWS.min(batch.rows - first);
                 let parts: Vec<&mut [u8]> =
@@ -109,23 +116,26 @@ impl HostRows {
                     roles,
                 ));
             }
+            // Batches that come from disk are binned one at a time.
+            if is_all_ready && batches.peek().is_some() {
+                continue;
+            }
+            with_real!(programs[0].output_type(0), T => {
+                let padded = |cuts: &Vec<f64>| std::array::from_fn(|at| T::of(cuts.get(at).copied().unwrap_or(f64::INFINITY)));
+                let cuts: Vec<[T; BINS]> = binning.cuts.iter().map(padded).collect();
+                blocks.par_drain(..).try_for_each(|(batch, rows, by_row, parts, places)| -> Result<()> {
+                    watch.check()?;
+                    for (feature, (values, part)) in features.block(&batch, rows.clone())?.iter().zip(parts).enumerate() {
+                        find_bins(T::slice(values), &cuts[feature], part);
+                        by_row[feature..].iter_mut().step_by(stride).zip(&*part).for_each(|(to, &bin)| *to = bin);
+                    }
+                    for (values, place) in roles.block(&batch, rows)?.iter().zip(places.into_iter().flatten()) {
+                        place.copy_from_slice(f32::slice(values));
+                    }
+                    Ok(())
+                })?
+            });
         }
-        let [features, roles] = programs.each_ref().map(|program| Evaluator::new(program, &*runtime.functions));
-        with_real!(programs[0].output_type(0), T => {
-            let padded = |cuts: &Vec<f64>| std::array::from_fn(|at| T::of(cuts.get(at).copied().unwrap_or(f64::INFINITY)));
-            let cuts: Vec<[T; BINS]> = binning.cuts.iter().map(padded).collect();
-            blocks.into_par_iter().try_for_each(|(batch, rows, by_row, parts, places)| -> Result<()> {
-                watch.check()?;
-                for (feature, (values, part)) in features.block(&batch, rows.clone())?.iter().zip(parts).enumerate() {
-                    find_bins(T::slice(values), &cuts[feature], part);
-                    by_row[feature..].iter_mut().step_by(stride).zip(&*part).for_each(|(to, &bin)| *to = bin);
-                }
-                for (values, place) in roles.block(&batch, rows)?.iter().zip(places.into_iter().flatten()) {
-                    place.copy_from_slice(f32::slice(values));
-                }
-                Ok(())
-            })?
-        });
         Ok(HostRows {
             bins,
             stride,
@@ -140,6 +150,7 @@ impl HostRows {
             list: vec![Row::default(); rows],
             scratch: vec![Row::default(); rows],
             slots: Vec::new(),
+            _claim: claim,
         })
     }
 

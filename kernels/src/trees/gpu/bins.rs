@@ -2,13 +2,13 @@
 
 use rayon::prelude::*;
 
-use crate::Result;
 use crate::column::Batch;
 use crate::gpu::{Buffer, Gpu, Grid, Source, source};
 use crate::program::loader::Loader;
 use crate::program::{Functions, Program};
 use crate::simd::{Real, with_real};
-use crate::trees::BINS;
+use crate::trees::{BINS, ready};
+use crate::{Device, Result};
 
 const SOURCE: Source = source!("bins.cu");
 const THREADS: usize = 256;
@@ -64,7 +64,7 @@ pub fn sorted_values(
 pub fn fill(
     gpu: &Gpu,
     functions: &dyn Functions,
-    [features, roles]: &[Program; 2],
+    programs @ [features, roles]: &[Program; 2],
     cuts: &[Vec<f64>],
     batches: Vec<Batch>,
     stride: usize,
@@ -75,6 +75,7 @@ pub fn fill(
     let on_device = with_real!(features.output_type(0), T => gpu.put(&padded.map(T::of).collect::<Vec<_>>())?);
     let (panels, mut first) = (Vec::from_iter(Vec::from_iter(0..cuts.len()).chunks(PANEL).map(<[usize]>::to_vec)), 0);
     for batch in batches {
+        let batch = ready(batch, programs, &Device::Gpu(gpu.clone()))?;
         let loader = Loader::new(gpu, functions, features, &batch)?;
         let grid = Grid::new(batch.rows.div_ceil(TILE_ROWS) * panels.len(), THREADS);
         let arguments =

@@ -78,14 +78,15 @@ impl DeviceRows {
         let addresses = [bins.address(), roles.address(), weights, margins.address(), normalizers.address()];
         let data = gpu.put(&[&sizes[..], &addresses, &[binning.held_out.0, binning.held_out.1.into()]].concat())?;
         let (slot, room) = (slot_bytes(stride, binning.channels), (HISTOGRAM_SHARE * bins.bytes() as f64) as usize);
-        let slots = (room.max(LEAST_HISTOGRAM_BYTES) / slot).min(2 * rows / FEW_ROWS).max(1);
+        let lists = [gpu.allocate(rows * size_of::<Row>())?, gpu.allocate(rows * size_of::<Row>())?];
+        let slots = (room.max(LEAST_HISTOGRAM_BYTES).min(gpu.room() / 2) / slot).min(2 * rows / FEW_ROWS).max(1);
         Ok(DeviceRows {
             gpu: gpu.clone(),
             rows,
             stride,
             channels: binning.channels,
             holds_out: binning.held_out.1 > 0,
-            lists: [gpu.allocate(rows * size_of::<Row>())?, gpu.allocate(rows * size_of::<Row>())?],
+            lists,
             histograms: gpu.allocate(slots * slot)?,
             bins,
             data,

@@ -1,0 +1,91 @@
+"""Training on five times the GPU's memory limit, and how time and memory grow with the rows."""
+
+import re
+from pathlib import Path
+
+import peers
+from ours import Warpframe, pipeline_sql, quoted
+from report import Report, print_row
+
+ROWS, WIDTH = 10_000_000, 64
+EXCESS = 5
+LEAST_BUS_SHARE = 0.7
+# For ten times the rows.
+MOST_GROWTH = 11
+UNITS = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9}
+
+
+def bus_bytes_per_ms() -> float:
+    import torch
+
+    pinned = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
+    return len(pinned) / peers.median_ms(pinned.cuda, 3, torch.cuda.synchronize)[0]
+
+
+def generated(rows: int, dtype: str) -> str:
+    return f"make_classification(n_samples => {rows}, n_features => {WIDTH}, n_informative => 8, dtype => '{dtype}')"
+
+
+def kmeans(source: str, iterations: int) -> str:
+    options = f"n_clusters => 16, init => 'first', max_iter => {iterations}, tol => 0"
+    return f"TRAIN kmeans({options}) INTO m EXCLUDE (y) FROM {source}"
+
+
+class BeyondMemory:
+    def __init__(self, ours: Warpframe, folder: Path, report: Report) -> None:
+        self.ours, self.report, self.file = ours, report, folder / f"beyond-{ROWS}.parquet"
+        self.limit = f"SET warpframe.device_memory_limit = '{8 * ROWS * WIDTH // EXCESS}'"
+
+    def same_answers(self) -> None:
+        source = quoted(self.file)
+        boosting = f"TRAIN gradient_boosting_classifier(n_estimators => 50) INTO m TARGET y FROM {source}"
+        for name, train, metric in (
+            ("pipeline", pipeline_sql(source, "")[0], "log_loss"),
+            ("k-means", kmeans(source, 20), "inertia"),
+            ("boosting", boosting, "log_loss"),
+        ):
+            outcomes = []
+            for setting in (self.limit, "SELECT 1"):
+                rows, times = self.ours.rows("gpu", [setting, train, train, f"FROM EVALUATE(m, {source})"])
+                outcomes.append((times[2], rows[-1][metric], rows[-2]["device"]))
+            (ms, found, device), (resident_ms, expected, _) = outcomes
+            workload, quality = f"{name}, {EXCESS}x the limit, {device}", f"{metric} {found:.7g}; {expected:.7g}"
+            self.report.compare(
+                workload, ms, ("resident", resident_ms), None, quality, abs(found / expected - 1) < 1e-6
+            )
+
+    def pass_rate(self) -> None:
+        """From the difference between a short fit and a long one."""
+        fits = [f"EXPLAIN ANALYZE {kmeans(quoted(self.file), iterations)}" for iterations in (2, 2, 12)]
+        rows, times = self.ours.rows("gpu", [self.limit, *fits])
+        sizes = [re.findall(r"bytes_to_device=([\d.]+) ?(\w?)", row["plan"])[0] for row in rows[1:]]
+        short, long = (float(number) * UNITS[unit] for number, unit in sizes)
+        rate, bus = (long - short) / (times[3] - times[2]), bus_bytes_per_ms()
+        verdict = f"{LEAST_BUS_SHARE:.0%}, " + ("met" if rate >= LEAST_BUS_SHARE * bus else "**missed**")
+        cells = [f"{rate / 1e6:.1f} GB/s", "the bus", f"{bus / 1e6:.1f} GB/s", f"{rate / bus:.0%}", verdict, ""]
+        print_row("a pass over rows on the host", *cells)
+
+    def growth(self) -> None:
+        outcomes = []
+        for rows in (ROWS, 10 * ROWS):
+            train = pipeline_sql(generated(rows, "float32"), "")[0]
+            results, times = self.ours.rows("gpu", [train, train, "SHOW DEVICES"])
+            outcomes.append((times[1], sum(row.get("memory_peak") or 0 for row in results)))
+        for name, small, large in zip(("time", "peak memory"), *outcomes, strict=True):
+            verdict = f"at most {MOST_GROWTH}x, " + ("met" if large <= MOST_GROWTH * small else "**missed**")
+            print_row(
+                f"the pipeline's {name}, {10 * ROWS:,} rows",
+                "",
+                f"{ROWS:,} rows",
+                "",
+                f"{large / small:.1f}x",
+                verdict,
+                "",
+            )
+
+    def run(self) -> None:
+        if not self.file.exists():
+            self.ours.rows("gpu", [f"COPY (FROM {generated(ROWS, 'float64')}) TO {quoted(self.file)}"])
+        self.same_answers()
+        self.pass_rate()
+        self.growth()
