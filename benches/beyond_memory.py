@@ -12,6 +12,8 @@ EXCESS = 5
 LEAST_BUS_SHARE = 0.7
 # For ten times the rows.
 MOST_GROWTH = 11
+# Two fits stop at slightly different places.
+TOLERANCE = 1e-4
 UNITS = {"": 1, "K": 1e3, "M": 1e6, "B": 1e9}
 
 
@@ -51,7 +53,7 @@ class BeyondMemory:
             (ms, found, device), (resident_ms, expected, _) = outcomes
             workload, quality = f"{name}, {EXCESS}x the limit, {device}", f"{metric} {found:.7g}; {expected:.7g}"
             self.report.compare(
-                workload, ms, ("resident", resident_ms), None, quality, abs(found / expected - 1) < 1e-6
+                workload, ms, ("resident", resident_ms), None, quality, abs(found / expected - 1) < TOLERANCE
             )
 
     def pass_rate(self) -> None:

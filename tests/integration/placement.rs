@@ -11,7 +11,7 @@ const PIPELINE: &str =
     "|> CALL standardize() |> EXTEND x0 * x0 AS q, ln(1 + abs(x3)) AS l |> CALL pca(n_components => 4)";
 
 /// The physical plan's lines.
-pub pub fn plan(db: &Db, explain: &str) -> Vec<String> {
+pub fn plan(db: &Db, explain: &str) -> Vec<String> {
     db.texts(explain).pop().unwrap().lines().map(|line| line.trim().to_owned()).collect()
 }
 
@@ -26,7 +26,7 @@ pub fn outline(db: &Db, query: &str) -> String {
 }
 
 /// The sum of a metric over all operators.
-pub pub fn total(plan: &[String], metric: &str) -> f64 {
+pub fn total(plan: &[String], metric: &str) -> f64 {
     let value = |rest: &str| {
         let (number, unit) =
             rest.split([',', ']']).next().map(|text| text.split_once(' ').unwrap_or((text, ""))).unwrap();
