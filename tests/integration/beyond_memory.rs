@@ -101,8 +101,8 @@ fn a_full_disk_is_named_and_nothing_is_left_on_it() {
 #[ignore = "needs a GPU"]
 fn every_algorithm_learns_the_same_on_a_nearly_full_gpu() {
     let (free, rows) = (Db::cpu(), sample(20_000, 3, 2));
-    let tight = limited(&Db::gpu(), "device_memory_limit", "12MB");
-    tight.run("CACHE TABLE a AS FROM range(700000); CACHE TABLE b AS FROM range(550000)");
+    let tight = limited(&Db::gpu(), "device_memory_limit", "9MB");
+    tight.run("CACHE TABLE a AS FROM range(500000); CACHE TABLE b AS FROM range(361000)");
     for db in [&free, &tight] {
         db.table("t", rows.slice(0, 100));
         db.table("rows", rows.clone());

@@ -12,7 +12,7 @@ mod unfilled;
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions, StringViewArray};
 use arrow::datatypes::{DataType, IntervalUnit, SchemaRef};
 
 pub(crate) use select::Indices;
@@ -65,6 +65,25 @@ pub(crate) fn is_viewed(data_type: &DataType) -> bool {
 /// Bitmaps are whole 32-bit words, since kernels write them a word at a time.
 pub(crate) fn bytes_for(rows: usize, bits: usize) -> usize {
     (rows * bits).div_ceil(32) * 4
+}
+
+/// Arrow's own count leaves out the strings that views point to, and has all the elements of a sliced list's parent.
+fn own_bytes(array: &ArrayRef) -> usize {
+    let of_lists = |elements: &ArrayRef, first: i64, end: i64| {
+        own_bytes(&elements.slice(first as usize, (end - first) as usize)) + size_of::<i32>() * array.len()
+    };
+    if let Some(lists) = array.as_list_opt::<i32>() {
+        of_lists(lists.values(), lists.offsets()[0].into(), lists.offsets()[lists.len()].into())
+    } else if let Some(lists) = array.as_list_opt::<i64>() {
+        of_lists(lists.values(), lists.offsets()[0], lists.offsets()[lists.len()])
+    } else {
+        // Views that repeat a string share its bytes.
+        let strings = |views: &StringViewArray| match views.data_buffers().iter().map(|buffer| buffer.len()).sum() {
+            0 => 0,
+            all => views.total_buffer_bytes_used().min(all),
+        };
+        array.to_data().get_slice_memory_size().unwrap_or(0) + array.as_string_view_opt().map_or(0, strings)
+    }
 }
 
 /// An Arrow array in device memory: values, and a validity bitmap if it may hold NULLs.
@@ -200,7 +219,7 @@ impl Batch {
     pub fn host_bytes(&self) -> usize {
         let arrays =
             self.columns.iter().filter_map(|column| if let Column::Host(array) = column { Some(array) } else { None });
-        arrays.flat_map(|array| array.to_data().get_slice_memory_size()).sum()
+        arrays.map(own_bytes).sum()
     }
 
     pub(crate) fn device_bytes(&self) -> usize {
@@ -223,5 +242,22 @@ impl From<RecordBatch> for Batch {
     fn from(batch: RecordBatch) -> Batch {
         let (_, arrays, rows) = batch.into_parts();
         Batch::of_arrays(rows, arrays)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::ListArray;
+    use arrow::datatypes::Float32Type;
+
+    use super::*;
+
+    #[test]
+    fn a_slice_counts_its_own_strings_and_elements() {
+        let texts = StringViewArray::from_iter_values((0..100).map(|row| format!("{row:1000}")));
+        let lists = ListArray::from_iter_primitive::<Float32Type, _, _>((0..100).map(|_| Some([Some(1.0); 250])));
+        for array in [Arc::new(texts) as ArrayRef, Arc::new(lists)] {
+            assert!((10_000..10_200).contains(&Batch::of_arrays(10, [array.slice(5, 10)]).host_bytes()));
+        }
     }
 }

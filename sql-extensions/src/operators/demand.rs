@@ -33,6 +33,11 @@ impl Demand {
         self != Demand::AllAtOnce
     }
 
+    /// Whether rows that wait for the consumer may do so on disk. The others would need as much memory in the end.
+    pub fn may_spill(self) -> bool {
+        self.streamed() == Demand::OneAtATime
+    }
+
     /// The largest input that needs no cutting, for it leaves room to work.
     pub fn whole_bytes(self, gpu: &Gpu) -> usize {
         gpu.memory_limit() / 4 * if self == Demand::ToCache { 3 } else { 1 }

@@ -72,7 +72,7 @@ impl Input {
     /// Runs the partitions together, and yields them one after another.
     fn in_turn(&self, partitions: Vec<Batches>, run: &Arc<Run>, demand: Demand) -> Batches {
         let start = |batches| {
-            let (run, claim) = (run.clone(), (demand != Demand::ToLearn).then(|| self.reservation()));
+            let (run, claim) = (run.clone(), (!demand.may_spill()).then(|| self.reservation()));
             let runtime = if self.plans[0].downcast_ref().is_some_and(Exec::yields_device_batches) {
                 run.runtime.clone()
             } else {
