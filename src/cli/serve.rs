@@ -93,6 +93,7 @@ impl Serve {
         if let Some(path) = &self.init {
             engine.sql(&super::read_file(path)?).await?.batches().await?;
         }
+        super::memory::keep_giving_back();
         let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let stop = async move {
             tokio::select! {
