@@ -187,10 +187,12 @@ impl Gpu {
 
     pub(crate) fn allocate_filled(&self, bytes: usize, value: u8) -> Result<Buffer> {
         let buffer = self.allocate(bytes)?;
-        let (address, stream) = (buffer.address, self.stream.bind()?);
+        self.fill(&buffer, value).map(|()| buffer)
+    }
+
+    pub(crate) fn fill(&self, buffer: &Buffer, value: u8) -> Result<()> {
         // SAFETY: the range is the allocation's.
-        unsafe { cuda!(cuMemsetD8Async(address, value, bytes + PADDING, stream))? };
-        Ok(buffer)
+        unsafe { cuda!(cuMemsetD8Async(buffer.address, value, buffer.bytes + PADDING, self.stream.bind()?)) }
     }
 
     /// Uploads a kernel's parameters. Bulk data goes through the ring instead.

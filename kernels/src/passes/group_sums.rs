@@ -4,10 +4,11 @@ use arrow::array::AsArray;
 use arrow::datatypes::Int32Type;
 use serde::{Deserialize, Serialize};
 
-use super::{Block, Features, Partial, Pass, add_to};
+use super::{Block, Features, Partial, Pass, add_to, sum_partials};
 use crate::Result;
+use crate::column::Batch;
 use crate::dataset::Shard;
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, Grid, source};
 use crate::program::Functions;
 use crate::relational::{Site, sums_by_number};
 use crate::simd::{LANES, Real, sum_lanes, vectorized, with_real};
@@ -15,6 +16,12 @@ use crate::sparse::{Factors, SparseInput, SparseRows, sums_on_gpu};
 
 /// Up to this many groups, a masked sum for each is quicker than adding each value to its own.
 const FEW_GROUPS: usize = 6;
+/// Up to this many, each of the GPU's threads has its own sums. More are GROUP BY's.
+const MOST_PRIVATE_GROUPS: usize = 64;
+const THREADS: usize = 128;
+/// The rows that a block loads at once.
+const STEP_ROWS: usize = 2048;
+const BLOCKS_PER_MULTIPROCESSOR: usize = 32;
 
 /// Each list has a number for each group.
 #[derive(Debug, Serialize, Deserialize)]
@@ -55,6 +62,23 @@ fn weighted_sum<T: Real>(values: &[T], weights: &[f64]) -> f64 {
 }
 
 impl GroupSums {
+    /// As [`sums_by_number`].
+    fn private_sums(&self, Site { gpu, functions }: Site, batch: &Batch) -> Result<Vec<Vec<f64>>> {
+        let (loader, width) = (self.features.loader(gpu, functions, batch)?, self.features.width() + 1);
+        let ranges = (gpu.properties().multiprocessors * BLOCKS_PER_MULTIPROCESSOR / width).max(1);
+        let range_rows = batch.rows.div_ceil(ranges).next_multiple_of(STEP_ROWS);
+        let blocks = batch.rows.div_ceil(range_rows) * width;
+        let partials = gpu.allocate(blocks * self.count * 8)?;
+        let kernel = loader.kernel(source!("group_sums.cu"), &self.features.weighted_setting(), c"group_sums")?;
+        let (numbers, weights) =
+            (batch.columns[self.groups].device()?.values.address(), self.features.weights_address(batch)?);
+        let arguments = [numbers, self.count as u64, weights, range_rows as u64, partials.address()];
+        let grid = Grid { blocks, threads: THREADS, shared_bytes: self.count * THREADS * 8 };
+        // SAFETY: each block has a result for each group, and the rows' groups are below the count.
+        unsafe { loader.launch(kernel, grid, &loader.whole(), &arguments)? };
+        Ok(sum_partials(gpu, &partials, width * self.count)?.chunks(self.count).map(<[f64]>::to_vec).collect())
+    }
+
     fn add_block(&self, block: &Block, groups: &[i32], totals: &mut Totals) {
         let weights = block.weights.map_or_else(|| vec![1.0; groups.len()], <[f64]>::to_vec);
         let rows = || groups.iter().map(|&group| group as usize).zip(&weights);
@@ -110,7 +134,10 @@ impl Pass for GroupSums {
 
     fn on_gpu(&self, gpu: &Gpu, functions: &dyn Functions, shard: &mut Shard) -> Result<Totals> {
         let (batch, groups) = (&shard.batch, shard.batch.columns[self.groups].device()?);
-        let mut features = sums_by_number(Site { gpu, functions }, &self.features, batch, groups, self.count)?;
+        let mut features = match self.count <= MOST_PRIVATE_GROUPS && self.features.width() > 0 {
+            true => self.private_sums(Site { gpu, functions }, batch)?,
+            false => sums_by_number(Site { gpu, functions }, &self.features, batch, groups, self.count)?,
+        };
         let sums = |input: &SparseInput| {
             let own =
                 Factors::OwnGroup { groups: groups.values.address(), weights: self.features.weights_address(batch)? };

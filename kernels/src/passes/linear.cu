@@ -2,6 +2,9 @@
 // the features: first each sums its part of the margins; then a thread for each row turns them into
 // residuals; then each warp reads its features again, from cache, and multiplies them by the residuals.
 // A feature's sum belongs to one warp, so it is added to without atomics and in a fixed order.
+//
+// Few rows of very many features would leave most of the GPU idle, so there SPLITS blocks share a tile's features.
+// That takes two launches: the first leaves each block's part of the margins in `shares`.
 #include "loader.cuh"
 
 constexpr int THREADS = 256;
@@ -59,21 +62,22 @@ INLINE f64 each_alone(Real* margins, int count, f64 target, f64 weight, f64 numb
 extern "C" __global__ void __launch_bounds__(THREADS)
     linear_loss(u64* program, i64 rows, const void* __restrict__ targets, const f64* __restrict__ weights,
                 const Tile* __restrict__ matrix, i64 margin_count, f64 number, f64 rounding, f64* exchange,
-                Real* all_residuals, f64* partials) {
+                Real* all_residuals, f64* partials, Real* shares, u64 only_shares) {
     extern __shared__ __align__(16) u8 workspace[];
     __shared__ Quad<Real> parts[TILE][WARPS][WARP];
     __shared__ f64 losses[WARPS];
     Panel panel(program, 0);
     const int margins = TILE == 1 ? 1 : margin_count, padded = (margins + TILE - 1) / TILE * TILE;
     const int stride = panel.entries() + 1, numbers = margins * stride;
-    f64* out = partials + i64(blockIdx.x) * (numbers + 1);
+    const int split = blockIdx.x % SPLITS, team = blockIdx.x / SPLITS, share = split * WARPS + warp_id();
+    f64* out = partials + i64(team) * (numbers + 1);
     Real* residuals =
         IN_SHARED ? reinterpret_cast<Real*>(workspace) : all_residuals + i64(blockIdx.x) * padded * TILE_ROWS;
     f64* gradient = IN_SHARED ? reinterpret_cast<f64*>(residuals + padded * TILE_ROWS) : out;
-    for (int at = threadIdx.x; at < numbers; at += THREADS) gradient[at] = 0;
+    for (int at = threadIdx.x; SPLITS == 1 && at < numbers; at += THREADS) gradient[at] = 0;
     f64 loss = 0;
 
-    for (i64 first = i64(blockIdx.x) * TILE_ROWS; first < rows; first += i64(gridDim.x) * TILE_ROWS) {
+    for (i64 first = i64(team) * TILE_ROWS; first < rows; first += i64(gridDim.x / SPLITS) * TILE_ROWS) {
         Rows mine(first + 4 * lane_id(), rows);
         bool has_row = threadIdx.x < TILE_ROWS && first + threadIdx.x < rows;
         i64 row = has_row ? first + threadIdx.x : 0;
@@ -81,10 +85,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         f64 target = has_row && LOSS > Hinge ? static_cast<const f64*>(targets)[row] : truth;
         f64 weight = WEIGHTED && has_row ? weights[first + threadIdx.x] : 1;
 
-        for (int base = 0; base < margins; base += TILE) {
+        if (SPLITS > 1 && only_shares) residuals = shares + (first * SPLITS + split * TILE_ROWS) * padded;
+        for (int base = 0; (SPLITS == 1 || only_shares) && base < margins; base += TILE) {
             const Tile* tile = matrix + base / TILE * stride;
             Quad<Real> sums[TILE] = {};
-            read_across<WARPS>(panel, warp_id(), mine, [&](int feature, const Quad<Real>& x) INLINED {
+            read_across<SPLITS * WARPS>(panel, share, mine, [&](int feature, const Quad<Real>& x) INLINED {
                 Tile w = tile[feature + 1];
 #pragma unroll
                 for (int t = 0; t < TILE; t++)
@@ -98,12 +103,22 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             if (threadIdx.x < TILE_ROWS)
 #pragma unroll
                 for (int t = 0; t < TILE; t++) {
-                    Real margin = tile[0].at[t];
+                    Real margin = split == 0 ? tile[0].at[t] : 0;
 #pragma unroll
                     for (int warp = 0; warp < WARPS; warp++)
                         margin += reinterpret_cast<Real*>(parts[t][warp])[threadIdx.x];
                     residuals[(base + t) * TILE_ROWS + threadIdx.x] = has_row ? margin : 0;
                 }
+        }
+        if (SPLITS > 1) {
+            __syncthreads();
+            if (only_shares) continue;
+            for (int at = threadIdx.x; at < padded * TILE_ROWS; at += THREADS) {
+                Real margin = 0;
+                for (int from = 0; from < SPLITS; from++) margin += shares[(first * SPLITS + from * TILE_ROWS) * padded + at];
+                residuals[at] = margin;
+            }
+            __syncthreads();
         }
         if (has_row) {
             Real* own = residuals + threadIdx.x;
@@ -132,8 +147,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                     if (lane_id() == 0 && base + t < margins) gradient[(base + t) * stride + feature + 1] += product;
                 }
             };
-            read_across<WARPS>(panel, warp_id(), mine, add);
-            if (warp_id() == WARPS - 1) add(-1, {1, 1, 1, 1});
+            read_across<SPLITS * WARPS>(panel, share, mine, add);
+            if (share == WARPS - 1) add(-1, {1, 1, 1, 1});
         }
     }
 
@@ -142,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     __syncthreads();
     if (IN_SHARED)
         for (int at = threadIdx.x; at < numbers; at += THREADS) out[at] = gradient[at];
-    if (threadIdx.x == 0) {
+    if (threadIdx.x == 0 && split == 0) {
         for (int warp = 1; warp < WARPS; warp++) loss += losses[warp];
         out[numbers] = loss;
     }

@@ -28,6 +28,9 @@ const MARGIN_TILE: usize = 4;
 const MOST_SHARED_BYTES: usize = 12 << 10;
 /// The blocks' partial gradients take no more than this.
 const MOST_PARTIAL_BYTES: usize = 1 << 30;
+/// So many blocks share each tile of rows, if there are too few tiles and at least so many features.
+const SPLITS: usize = 16;
+const LEAST_SPLIT_FEATURES: usize = 2048;
 
 /// The CPU reads more features than this in panels.
 const MOST_WHOLE_FEATURES: usize = 1024;
@@ -101,7 +104,7 @@ impl Pass for LinearLoss {
         if shard.workspace.is_none() {
             shard.workspace = Some(Box::new(self.prepare(gpu, functions, shard)?));
         }
-        let (Prepared { program, kernel, grid, residuals, partials }, batch) = (shard.workspace()?, &shard.batch);
+        let (Prepared { program, kernel, grid, residuals, partials, shares }, batch) = (shard.workspace()?, &shard.batch);
         let (rows, margins) = (batch.rows, self.margins.rows.len());
         let matrix =
             with_real!(self.features.program.output_type(0), T => gpu.put(&self.margins.tiled::<T>(self.tile()))?);
@@ -112,7 +115,7 @@ impl Pass for LinearLoss {
             self.loss.for_kernel().1,
             Vec::from_iter((0..margins).map(|margin| exchanged + (8 * rows * margin) as u64)),
         );
-        let arguments = [
+        let mut arguments = [
             program.words.address(),
             rows as u64,
             batch.columns[self.targets].device()?.values.address(),
@@ -124,12 +127,19 @@ impl Pass for LinearLoss {
             exchanged,
             residuals.address(),
             partials.address(),
+            shares.as_ref().map_or(0, Buffer::address),
+            true.into(),
         ];
         // SAFETY: each block has its own part of both buffers, and the exchange has a column for each margin.
         let sparse = unsafe {
             for (input, matrix) in &self.sparse {
                 products_on_gpu(gpu, (batch.columns[input.column].device()?, rows), input.reading, matrix, &columns)?;
             }
+            if shares.is_some() {
+                gpu.fill(partials, 0)?;
+                gpu.launch(*kernel, *grid, &arguments)?;
+            }
+            arguments[arguments.len() - 1] = false.into();
             gpu.launch(*kernel, *grid, &arguments)?;
             let sums = |(input, _): &(SparseInput, _)| {
                 let column = (batch.columns[input.column].device()?, rows);
@@ -150,6 +160,7 @@ struct Prepared {
     grid: Grid,
     residuals: Buffer,
     partials: Buffer,
+    shares: Option<Buffer>,
 }
 
 impl LinearLoss {
@@ -169,21 +180,26 @@ impl LinearLoss {
         let workspace_bytes = residual_bytes + self.numbers() * 8;
         let in_shared = workspace_bytes <= MOST_SHARED_BYTES;
         let shared_bytes = if in_shared { workspace_bytes } else { 0 };
+        let tiles = loader.rows().div_ceil(TILE_ROWS);
+        let is_wide = !in_shared && self.sparse.is_empty() && self.features.width() >= LEAST_SPLIT_FEATURES;
+        let splits = if is_wide && tiles < 2 * gpu.properties().multiprocessors { SPLITS } else { 1 };
         let settings = format!(
-            "{}\n#define LOSS {}\nconstexpr int TILE = {tile};\nconstexpr bool IN_SHARED = {in_shared}, HAS_SPARSE = {};",
+            "{}\n#define LOSS {}\nconstexpr int TILE = {tile}, SPLITS = {splits};\nconstexpr bool IN_SHARED = {in_shared}, HAS_SPARSE = {};",
             self.features.weighted_setting(),
             self.loss.for_kernel().0,
             !self.sparse.is_empty(),
         );
         let kernel = loader.kernel(source!("linear.cu"), &settings, c"linear_loss")?;
-        let most = loader.rows().div_ceil(TILE_ROWS).min(MOST_PARTIAL_BYTES.div_ceil(8 * self.numbers()));
-        let blocks = gpu.resident_blocks(kernel, THREADS, shared_bytes)?.min(most);
+        let most = tiles.min(MOST_PARTIAL_BYTES.div_ceil(8 * self.numbers()));
+        let teams = gpu.resident_blocks(kernel, THREADS, shared_bytes)?.min(most);
+        let blocks = teams * splits;
         Ok(Prepared {
             program: loader.into_resident()?,
             kernel,
             grid: Grid { blocks, threads: THREADS, shared_bytes },
             residuals: gpu.allocate(if in_shared { 0 } else { blocks * residual_bytes })?,
-            partials: gpu.allocate(blocks * self.numbers() * 8)?,
+            partials: gpu.allocate(teams * self.numbers() * 8)?,
+            shares: (splits > 1).then(|| gpu.allocate(tiles * splits * residual_bytes)).transpose()?,
         })
     }
 

@@ -12,6 +12,20 @@ use crate::simd::{Real, exp_minus_one, ln, ln_one_plus, vectorized, with_real};
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Knots(#[serde(with = "packed")] pub Vec<f64>);
 
+impl Knots {
+    /// The `Guide` of curves.cuh, with a bucket for each knot: its line, and each bucket's first knot and count.
+    pub(super) fn guide(&self) -> ([f64; 2], Vec<[i32; 2]>) {
+        // The outermost knots may be far out.
+        let (count, margin) = (self.0.len(), self.0.len() / 200);
+        let (start, slope) = (self.0[margin], count as f64 / (self.0[count - 1 - margin] - self.0[margin]));
+        let line = if slope.is_normal() { [start, slope] } else { [0.0; 2] };
+        let mut ranges = vec![[0; 2]; count];
+        self.0.iter().for_each(|knot| ranges[(((knot - line[0]) * line[1]) as usize).min(count - 1)][1] += 1);
+        (1..count).for_each(|bucket| ranges[bucket][0] = ranges[bucket - 1][0] + ranges[bucket - 1][1]);
+        (line, ranges)
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Curve {
     /// How many of the knots are at or below the value.

@@ -7,12 +7,19 @@ template <class T> INLINE Cell<T> curved(Cell<T> a, f64 value) {
     return from(a.value == a.value ? T(value) : a.value, a);
 }
 
+// A straight line from values to buckets, and for each bucket the knots that a search must look at.
+struct Guide {
+    f64 start, slope;
+    const int2* ranges;
+};
+
 INLINE i32 knots_up_to(f64 x, const f64* knots, i32 count) {
     return first_not_below(count, [&](i32 at) INLINED { return __ldg(knots + at) <= x; });
 }
 
-INLINE f64 rank_among(f64 x, const f64* knots, i32 count) {
-    i32 above = knots_up_to(x, knots, count);
+INLINE f64 rank_among(f64 x, const f64* knots, i32 count, Guide guide) {
+    int2 range = __ldg(guide.ranges + min(max(__double2int_rz((x - guide.start) * guide.slope), 0), count - 1));
+    i32 above = range.x + knots_up_to(x, knots + range.x, range.y);
     if (x <= __ldg(knots)) return 0;
     if (above == 0 || above == count) return 1;
     f64 low = __ldg(knots + above - 1), high = __ldg(knots + above);
@@ -57,7 +64,7 @@ INLINE f64 bent(f64 log, f64 power) { return power == 0 ? log : expm1(power * lo
 INLINE f64 box_cox(f64 x, f64 power, f64 centre) { return x > 0 ? bent(log(x) - centre, power) : not_a_number<f64>(); }
 
 INLINE f64 yeo_johnson(f64 x, f64 power, f64 centre, f64 factor, f64 offset) {
-    f64 log = log1p(fabs(x)), value = bent(x < 0 ? log : log - centre, x < 0 ? 2 - power : power);
+    f64 log = ln_one_plus(fabs(x)), value = bent(x < 0 ? log : log - centre, x < 0 ? 2 - power : power);
     return x < 0 ? value * factor + offset : value;
 }
 

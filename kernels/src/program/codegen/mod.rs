@@ -193,9 +193,15 @@ fn curve_of(curve: &Curve, a: &str, words: &mut Words) -> String {
         Curve::YeoJohnson { power, centre } => {
             of_numbers("yeo_johnson", &[[power, centre], negative_branch(power, centre)].concat())
         }
-        Curve::Steps(ref knots) | Curve::Rank(ref knots) => {
-            let function = if matches!(curve, Curve::Steps(_)) { "knots_up_to" } else { "rank_among" };
-            format!("{function}({a}.value, {})", words.table("f64", bytemuck::cast_slice(&knots.0).to_vec()))
+        Curve::Steps(ref knots) => {
+            format!("knots_up_to({a}.value, {})", words.table("f64", bytemuck::cast_slice(&knots.0).to_vec()))
+        }
+        Curve::Rank(ref knots) => {
+            let (line, ranges) = knots.guide();
+            let [start, slope] = line.map(|number| words.real(&DataType::Float64, number));
+            let ranges = words.address_of("int2", bytemuck::pod_collect_to_vec(&ranges));
+            let knots = words.table("f64", bytemuck::cast_slice(&knots.0).to_vec());
+            format!("rank_among({a}.value, {knots}, {{{start}, {slope}, {ranges}}})")
         }
     }
 }
