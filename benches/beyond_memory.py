@@ -24,6 +24,12 @@ def bus_bytes_per_ms() -> float:
     return len(pinned) / peers.median_ms(pinned.cuda, 3, torch.cuda.synchronize)[0]
 
 
+def metric(plan: str, name: str) -> float:
+    """Its first figure in the output of EXPLAIN ANALYZE."""
+    number, unit = re.findall(name + r"=([\d.]+) ?(\w?)", plan)[0]
+    return float(number) * UNITS[unit]
+
+
 def generated(rows: int, dtype: str) -> str:
     return f"make_classification(n_samples => {rows}, n_features => {WIDTH}, n_informative => 8, dtype => '{dtype}')"
 
@@ -41,7 +47,7 @@ class BeyondMemory:
     def same_answers(self) -> None:
         source = quoted(self.file)
         boosting = f"TRAIN gradient_boosting_classifier(n_estimators => 50) INTO m TARGET y FROM {source}"
-        for name, train, metric in (
+        for name, train, measure in (
             ("pipeline", pipeline_sql(source, "")[0], "log_loss"),
             ("k-means", kmeans(source, 20), "inertia"),
             ("boosting", boosting, "log_loss"),
@@ -49,9 +55,9 @@ class BeyondMemory:
             outcomes = []
             for setting in (self.limit, "SELECT 1"):
                 rows, times = self.ours.rows("gpu", [setting, train, train, f"FROM EVALUATE(m, {source})"])
-                outcomes.append((times[2], rows[-1][metric], rows[-2]["device"]))
+                outcomes.append((times[2], rows[-1][measure], rows[-2]["device"]))
             (ms, found, device), (resident_ms, expected, _) = outcomes
-            workload, quality = f"{name}, {EXCESS}x the limit, {device}", f"{metric} {found:.7g}; {expected:.7g}"
+            workload, quality = f"{name}, {EXCESS}x the limit, {device}", f"{measure} {found:.7g}; {expected:.7g}"
             self.report.compare(
                 workload, ms, ("resident", resident_ms), None, quality, abs(found / expected - 1) < TOLERANCE
             )
@@ -60,8 +66,7 @@ class BeyondMemory:
         """From the difference between a short fit and a long one."""
         fits = [f"EXPLAIN ANALYZE {kmeans(quoted(self.file), iterations)}" for iterations in (2, 2, 12)]
         rows, times = self.ours.rows("gpu", [self.limit, *fits])
-        sizes = [re.findall(r"bytes_to_device=([\d.]+) ?(\w?)", row["plan"])[0] for row in rows[1:]]
-        short, long = (float(number) * UNITS[unit] for number, unit in sizes)
+        short, long = (metric(row["plan"], "bytes_to_device") for row in rows[1:])
         rate, bus = (long - short) / (times[3] - times[2]), bus_bytes_per_ms()
         verdict = f"{LEAST_BUS_SHARE:.0%}, " + ("met" if rate >= LEAST_BUS_SHARE * bus else "**missed**")
         cells = [f"{rate / 1e6:.1f} GB/s", "the bus", f"{bus / 1e6:.1f} GB/s", f"{rate / bus:.0%}", verdict, ""]

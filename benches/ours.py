@@ -45,10 +45,11 @@ class Warpframe:
     runs: int
     models: Path
     warm_up_runs: int = 2
+    options: Sequence[str] = ()
 
     def command(self, device: str, statements: Sequence[str]) -> list[str]:
         options = ["--device", device, "--models", str(self.models), "--format", "json", "--timing"]
-        return [str(self.binary), *options, "-c", ";\n".join(statements)]
+        return [str(self.binary), *options, *self.options, "-c", ";\n".join(statements)]
 
     def rows(self, device: str, statements: Sequence[str]) -> tuple[list[dict[str, Any]], list[float]]:
         """All the statements' result rows, and each statement's milliseconds."""

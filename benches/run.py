@@ -21,6 +21,7 @@ import numpy as np
 import peers
 import pyarrow.parquet as pq
 from beyond_memory import BeyondMemory
+from cluster import Cluster
 from data import Split
 from ours import Warpframe, pipeline_sql, quoted
 from relational import Relational
@@ -188,6 +189,9 @@ class Benchmark:
     def beyond_memory(self) -> None:
         BeyondMemory(self.ours, self.folder, self.report).run()
 
+    def cluster(self) -> None:
+        Cluster(self.ours, self.folder, self.report).run()
+
     def tpch(self) -> None:
         self.relational.tpch()
 
@@ -212,7 +216,7 @@ class Benchmark:
 
 SUITES = ["gpu", "auto", "resident", "cpu", "memory", "files", "cold", "csv", "start", "trees", "cpu_trees"]
 SUITES += ["tpch", "tpch_auto", "operations", "features", "embedded", "flight", "load", "toolkit", "cpu_toolkit"]
-SUITES += ["beyond_memory"]
+SUITES += ["beyond_memory", "cluster"]
 SUITES_WITHOUT_A_GPU = ["cpu", "memory", "csv", "start", "cpu_trees", "embedded", "flight", "load", "cpu_toolkit"]
 
 

@@ -23,6 +23,8 @@ pub struct Engine {
 pub struct EngineBuilder {
     settings: Settings,
     models: Option<String>,
+    #[cfg(feature = "cluster")]
+    workers: Option<crate::cluster::Workers>,
 }
 
 impl EngineBuilder {
@@ -61,14 +63,30 @@ impl EngineBuilder {
         self
     }
 
+    /// Sends large jobs on Parquet files to a cluster. No worker is contacted until there is one.
+    #[cfg(feature = "cluster")]
+    pub fn workers(mut self, workers: crate::cluster::Workers) -> Self {
+        self.workers = Some(workers);
+        self
+    }
+
     /// Fails if the settings ask for a GPU and there is none.
     pub fn build(self) -> Result<Engine> {
-        Ok(Engine { session: Session::new(None, self.settings, self.models)? })
+        self.assemble(None)
     }
 
     /// Adds Warpframe to a DataFusion session, whose tables, functions, stores, rules and settings stay.
     pub fn build_on(self, state: SessionState) -> Result<Engine> {
-        Ok(Engine { session: Session::new(Some(state), self.settings, self.models)? })
+        self.assemble(Some(state))
+    }
+
+    fn assemble(self, base: Option<SessionState>) -> Result<Engine> {
+        let session = Session::new(base, self.settings, self.models)?;
+        #[cfg(feature = "cluster")]
+        if let Some(workers) = self.workers {
+            session.use_cluster(workers.cluster()?);
+        }
+        Ok(Engine { session })
     }
 }
 

@@ -14,6 +14,8 @@
 //! # }
 //! ```
 
+#[cfg(feature = "cluster")]
+pub mod cluster;
 mod engine;
 mod prepared;
 mod results;

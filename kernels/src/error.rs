@@ -39,6 +39,9 @@ pub enum Error {
     /// The rows break a rule; the text says which.
     #[error("{0}")]
     Data(String),
+    /// A worker, or the way to it, has failed.
+    #[error("{0}")]
+    Cluster(String),
     #[error("the statement was cancelled")]
     Cancelled,
     #[error("internal error: {0}")]

@@ -1,6 +1,7 @@
 //! Everything in Warpframe that touches rows: devices, columns, row programs, the Parquet and CSV
 //! readers, and the data passes, each with a CUDA kernel and a CPU twin.
 
+pub mod cluster;
 pub mod column;
 pub mod csv;
 pub mod dataset;

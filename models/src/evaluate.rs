@@ -5,9 +5,8 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray, UInt32Array, new_null_array};
 use arrow::datatypes::DataType::{Float64, Int64, Utf8};
 use arrow::datatypes::{Field, Fields, Schema, SchemaRef};
-use warpframe_kernels::dataset::{Dataset, Shard};
-use warpframe_kernels::program::{Graph, NodeId, Runtime, stirred};
-use warpframe_kernels::watch::Watch;
+use warpframe_kernels::dataset::{Dataset, Store};
+use warpframe_kernels::program::{Graph, NodeId, stirred};
 
 use crate::apply::Binding;
 use crate::folds::permutation;
@@ -133,14 +132,8 @@ impl Evaluation {
         (1 + shuffles) as f64 * self.model.program.model_effort()
     }
 
-    pub fn run(
-        &self,
-        shards: Vec<Shard>,
-        runtime: Runtime,
-        watch: Watch,
-        warnings: &mut Vec<String>,
-    ) -> Result<RecordBatch> {
-        let dataset = Dataset::new(self.graph.clone(), &self.columns, shards, runtime, watch);
+    pub fn run(&self, rows: Store, warnings: &mut Vec<String>) -> Result<RecordBatch> {
+        let dataset = Dataset::new(self.graph.clone(), &self.columns, rows);
         if self.report == Report::PermutationImportance {
             return Ok(RecordBatch::try_new(self.schema.clone(), self.importances(dataset)?)?);
         }

@@ -22,6 +22,8 @@ pub enum ErrorKind {
     OutOfMemory,
     /// The GPU is missing or has failed.
     Device,
+    /// A worker is lost or has failed.
+    Cluster,
     /// Reading or writing failed.
     Storage,
     Cancelled,
@@ -70,6 +72,7 @@ impl ErrorKind {
             }
             Some(KernelError::Compile { .. } | KernelError::Internal(_)) => ErrorKind::Internal,
             Some(KernelError::File { .. } | KernelError::Spill { .. }) => ErrorKind::Storage,
+            Some(KernelError::Cluster(_)) => ErrorKind::Cluster,
             Some(KernelError::Cancelled) => ErrorKind::Cancelled,
             _ => ErrorKind::Invalid,
         }
@@ -83,9 +86,12 @@ fn kernel_error<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a 
     }
 }
 
+pub(crate) fn kernel_cause(error: &DataFusionError) -> Option<&KernelError> {
+    if let DataFusionError::External(inner) = error.find_root() { kernel_error(&**inner) } else { None }
+}
+
 pub(crate) fn is_device_full(error: &DataFusionError) -> bool {
-    let DataFusionError::External(inner) = error.find_root() else { return false };
-    kernel_error(&**inner).is_some_and(KernelError::is_device_full)
+    kernel_cause(error).is_some_and(KernelError::is_device_full)
 }
 
 /// An error of the same kind, which says what was being done and then the cause.

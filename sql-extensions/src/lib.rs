@@ -4,6 +4,8 @@
 mod aggregates;
 mod cached_table;
 mod catalog;
+#[cfg(feature = "cluster")]
+mod cluster;
 mod device_queue;
 mod devices;
 mod error;
@@ -23,6 +25,8 @@ mod syntax;
 
 use datafusion::error::DataFusionError;
 
+#[cfg(feature = "cluster")]
+pub use cluster::Cluster;
 pub use error::{Error, Place};
 pub use failure::ErrorKind;
 pub use files::READ_CSV_OPTIONS;

@@ -52,6 +52,10 @@ impl Scope {
     }
 }
 
+/// It is in the configuration of a session that has a cluster.
+#[derive(Debug)]
+pub(crate) struct HasWorkers;
+
 /// Tells how far one statement is. Clones watch the same statement.
 #[derive(Clone, Debug, Default)]
 pub struct Progress {

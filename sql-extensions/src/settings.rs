@@ -12,6 +12,8 @@ use warpframe_models::names::suggestion;
 
 use crate::{blocking, external};
 
+const USUAL_CLUSTER_THRESHOLD: usize = 16 << 20;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum DeviceChoice {
     /// Whichever is faster for the job.
@@ -51,6 +53,8 @@ pub struct Settings {
     pub device_memory_limit: Option<usize>,
     /// In bytes, on the host. By default there is none.
     pub memory_limit: Option<usize>,
+    /// The least size of a table's files for which workers are used.
+    pub cluster_threshold: Option<usize>,
 }
 
 impl Settings {
@@ -64,6 +68,10 @@ impl Settings {
             DeviceChoice::Auto if self.require_gpu => DeviceChoice::Gpu,
             device => device,
         }
+    }
+
+    pub(crate) fn cluster_threshold(&self) -> usize {
+        self.cluster_threshold.unwrap_or(USUAL_CLUSTER_THRESHOLD)
     }
 
     /// Fails at once where the settings ask for a GPU and there is none.
@@ -136,6 +144,7 @@ impl ExtensionOptions for Settings {
             },
             "device_memory_limit" => new.device_memory_limit = size()?,
             "memory_limit" => new.memory_limit = size()?,
+            "cluster_threshold" => new.cluster_threshold = size()?,
             _ => {
                 let (key, entries) = (format!("warpframe.{key}"), self.entries());
                 let nearest = suggestion(&key, entries.iter().map(|entry| entry.key.as_str()));
@@ -161,6 +170,11 @@ impl ExtensionOptions for Settings {
             entry("devices", Some(self.devices.as_deref().map_or("all".into(), listed)), "Which GPUs to use"),
             entry("device_memory_limit", bytes(self.device_memory_limit), "The most memory to use on each GPU"),
             entry("memory_limit", bytes(self.memory_limit), "The most host memory that operators may hold"),
+            entry(
+                "cluster_threshold",
+                bytes(Some(self.cluster_threshold())),
+                "The least size of files that workers are used for",
+            ),
         ]
     }
 }

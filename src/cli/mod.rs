@@ -1,5 +1,7 @@
 //! Reads SQL from the arguments, a file, standard input or a terminal, and runs it.
 
+#[cfg(feature = "cluster")]
+mod cluster;
 mod commands;
 mod help;
 mod last_result;
@@ -10,7 +12,7 @@ mod output;
 mod plot;
 mod runner;
 #[cfg(feature = "server")]
-mod serve;
+mod services;
 mod shell;
 mod table;
 mod waiting;
@@ -55,6 +57,9 @@ pub struct Arguments {
         default_value = ".warpframe/models"
     )]
     models: String,
+    #[cfg(feature = "cluster")]
+    #[command(flatten)]
+    cluster: cluster::Cluster,
     #[cfg(feature = "server")]
     #[command(subcommand)]
     service: Option<Service>,
@@ -63,7 +68,9 @@ pub struct Arguments {
 #[cfg(feature = "server")]
 #[derive(clap::Subcommand)]
 enum Service {
-    Serve(serve::Serve),
+    Serve(services::Serve),
+    #[cfg(feature = "cluster")]
+    Worker(cluster::Worker),
 }
 
 fn read_script(name: &str, reader: io::Result<impl Read>) -> Result<String, Failure> {
@@ -82,12 +89,18 @@ fn read_file(path: &Path) -> Result<String, Failure> {
 
 pub fn run(arguments: &Arguments, runtime: &Handle) -> Result<(), Failure> {
     let builder = Engine::builder().device(arguments.device).models(&arguments.models);
+    #[cfg(feature = "cluster")]
+    let builder = arguments.cluster.told_to(builder);
     #[cfg(feature = "server")]
-    if let Some(Service::Serve(serve)) = &arguments.service {
+    if let Some(service) = &arguments.service {
         if !arguments.command.is_empty() || !arguments.file.is_empty() {
-            return Err("serve takes its first statements from --init FILE".into());
+            return Err("a service takes no -c or -f; serve takes its first statements from --init FILE".into());
         }
-        return runtime.block_on(serve.run(builder, arguments.device));
+        return match service {
+            Service::Serve(serve) => runtime.block_on(serve.run(builder, arguments.device)),
+            #[cfg(feature = "cluster")]
+            Service::Worker(worker) => runtime.block_on(worker.run(builder, arguments.device, &arguments.cluster)),
+        };
     }
     let mut runner = Runner::new(builder.build()?, runtime.clone(), arguments.format, arguments.timing);
     let scripts = match (&arguments.command[..], &arguments.file[..]) {

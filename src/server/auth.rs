@@ -11,7 +11,7 @@ use tonic::service::Interceptor;
 use tonic::{Request, Status};
 
 #[derive(Clone)]
-pub(super) struct Token(Option<Arc<str>>);
+pub(crate) struct Token(Option<Arc<str>>);
 
 /// A bearer token, or the password of any user.
 fn presented(header: &str) -> Option<Vec<u8>> {

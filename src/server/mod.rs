@@ -9,9 +9,10 @@
 //! # }
 //! ```
 
-mod auth;
+pub(crate) mod auth;
 mod clients;
 mod connection;
+pub(crate) mod entrance;
 mod incoming;
 mod metadata;
 mod outgoing;
@@ -29,13 +30,12 @@ use arrow_flight::flight_service_server::FlightServiceServer;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::{Identity, ServerTlsConfig};
 use tonic_health::ServingStatus;
-use warpframe_sql::Restrictions;
 
 use crate::Engine;
 use auth::Token;
 use clients::Clients;
+use entrance::{Entrance, failed};
 use service::Service;
 
 /// Of one gRPC message, of that once it is decompressed, and of all the parameters of one execution.
@@ -43,7 +43,6 @@ const MOST_MESSAGE_BYTES: usize = 256 << 20;
 const MOST_CALLS_OF_A_CONNECTION: u32 = 128;
 /// A client whose machine is gone is noticed within twice this.
 const PING_INTERVAL: Duration = Duration::from_secs(30);
-const WINDOW_BYTES: u32 = 8 << 20;
 /// For the last bytes of results that are complete.
 const CLOSING_TIME: Duration = Duration::from_secs(5);
 
@@ -95,56 +94,15 @@ pub struct Server {
     drain_timeout: Duration,
 }
 
-fn failed(doing: impl std::fmt::Display, error: &dyn std::error::Error) -> io::Error {
-    let last = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
-    io::Error::other(format!("cannot {doing}: {last}"))
-}
-
-fn with_tls(
-    transport: tonic::transport::Server,
-    (chain, key): &(PathBuf, PathBuf),
-) -> io::Result<tonic::transport::Server> {
-    let read = |path: &PathBuf| std::fs::read(path).map_err(|error| failed(format!("read {}", path.display()), &error));
-    let tls = ServerTlsConfig::new().identity(Identity::from_pem(read(chain)?, read(key)?)).timeout(PING_INTERVAL);
-    transport
-        .tls_config(tls)
-        .map_err(|error| failed(format!("use {} and {} for TLS", chain.display(), key.display()), &error))
-}
-
 impl Server {
     pub async fn bind(engine: &Engine, options: Options) -> io::Result<Server> {
-        let unusable = |error: io::Error| failed(format!("listen on {}", options.listen), &error);
-        let addresses: Vec<SocketAddr> = tokio::net::lookup_host(&options.listen).await.map_err(unusable)?.collect();
-        let (token, is_local) =
-            (Token::new(options.token.as_deref())?, addresses.iter().all(|at| at.ip().is_loopback()));
-        if !is_local && !token.is_needed() {
-            return Err(unusable(io::Error::other(
-                "an address that is not loopback needs a token; set WARPFRAME_TOKEN",
-            )));
-        } else if !is_local && options.tls.is_none() {
-            tracing::warn!("without TLS, the token and the data cross the network in the clear");
-        }
-        let restrictions = Restrictions {
-            root: options.root.clone(),
-            urls: options.allowed_urls.clone(),
-            hidden: options.tls.iter().map(|(_, key)| key.clone()).collect(),
-            read_only: options.read_only,
-        };
-        let session =
-            engine.session.restricted(&restrictions).map_err(|error| io::Error::other(crate::Error::from(error)))?;
-        let transport = tonic::transport::Server::builder()
+        let Entrance { listener, transport, token, session } = Entrance::open(engine, &options).await?;
+        let transport = transport
             .max_concurrent_streams(MOST_CALLS_OF_A_CONNECTION)
-            .initial_stream_window_size(WINDOW_BYTES)
-            .initial_connection_window_size(2 * WINDOW_BYTES)
             .http2_keepalive_interval(Some(PING_INTERVAL))
             .http2_keepalive_timeout(Some(PING_INTERVAL));
-        Ok(Server {
-            transport: options.tls.iter().try_fold(transport, with_tls)?,
-            listener: TcpListener::bind(&addresses[..]).await.map_err(unusable)?,
-            clients: Arc::new(Clients::new(session, &options)),
-            token,
-            drain_timeout: options.drain_timeout,
-        })
+        let clients = Arc::new(Clients::new(session, &options));
+        Ok(Server { transport, listener, clients, token, drain_timeout: options.drain_timeout })
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {

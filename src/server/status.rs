@@ -15,6 +15,7 @@ pub(super) fn status(error: impl Into<Error>) -> Status {
         ErrorKind::AlreadyExists => Code::AlreadyExists,
         ErrorKind::Denied => Code::PermissionDenied,
         ErrorKind::OutOfMemory => Code::ResourceExhausted,
+        ErrorKind::Cluster => Code::Unavailable,
         ErrorKind::Cancelled => Code::Cancelled,
         _ => {
             tracing::error!(%error, "a statement failed");

@@ -197,9 +197,13 @@ fn six_hundred_columns_fit(db: &Db) {
     assert_eq!(db.numbers("SELECT accuracy FROM EVALUATE(m, t)"), [1.0]);
 }
 
-/// The lists are three columns along orthonormal axes, so they have those columns' variances.
 fn long_lists_give_their_components_without_a_square_matrix(db: &Db) {
-    let (rows, width) = (1100, 1036);
+    components_of_lists(db, 1100, 1036);
+    components_of_lists(db, 150, 2052);
+}
+
+/// The lists are three columns along orthonormal axes, so they have those columns' variances.
+fn components_of_lists(db: &Db, rows: usize, width: usize) {
     let [a, b, c] = [1, 2, 3].map(|seed| noise(&mut random(seed), rows));
     let axes =
         |j: usize| [j % 2, j / 2 % 2, (j + j / 2) % 2].map(|bit| (2.0 * bit as f64 - 1.0) / (width as f64).sqrt());

@@ -2,6 +2,7 @@
 //! relative to the repository's root.
 
 mod beyond_memory;
+mod cluster;
 mod command;
 mod common_checks;
 mod corpus;

@@ -46,10 +46,14 @@ fn write<T: Display>(
 }
 
 fn all_queries_give_datafusions_answers(db: &Db) {
-    let (folder, stock) = (tempfile::tempdir().unwrap(), Stock::new());
+    check_in(tempfile::tempdir().unwrap().path(), db);
+}
+
+pub fn check_in(folder: &Path, db: &Db) {
+    let stock = Stock::new();
     macro_rules! tables {
         ($($name:literal $generator:ident $csv:ident),+) => {
-            [$(write(folder.path(), $name, $csv::header(), $generator::new(SCALE, 1, 1).iter().map($csv::new))),+]
+            [$(write(folder, $name, $csv::header(), $generator::new(SCALE, 1, 1).iter().map($csv::new))),+]
         };
     }
     let tables = tables!(

@@ -33,17 +33,24 @@ impl Batch {
             .find_map(|column| if let Column::Device(column) = column { Some(column.values.ordinal()) } else { None })
     }
 
-    /// The same rows, for work on `device`. Between GPUs they go by way of the host, since views hold addresses.
-    pub fn ready_for(mut self, device: &Device) -> Result<Batch> {
-        if self.is_ready_for(device) {
-            return Ok(self);
-        }
+    /// Its other columns stay where they are.
+    pub(crate) fn off_disk(mut self) -> Result<Batch> {
         self.columns.par_iter_mut().try_for_each(|column| -> Result<()> {
             if let Column::Spilled(spilled) = column {
                 *column = Column::Host(spilled.read()?);
             }
             Ok(())
         })?;
+        Ok(self)
+    }
+
+    /// The same rows, for work on `device`. For the CPU they only leave the disk, since a download takes their GPU.
+    /// Between GPUs they go by way of the host, since views hold addresses.
+    pub fn ready_for(mut self, device: &Device) -> Result<Batch> {
+        if self.is_ready_for(device) {
+            return Ok(self);
+        }
+        self = self.off_disk()?;
         match device {
             Device::Cpu => Ok(self),
             Device::Gpu(gpu) if self.ordinal().is_some_and(|own| own != gpu.ordinal()) => {
@@ -64,7 +71,7 @@ impl Batch {
 
     /// The rows on the host, in about `count` parts.
     pub fn in_host_parts(self, gpu: &Gpu, count: usize) -> Result<Vec<Batch>> {
-        let whole = self.ready_for(&Device::Cpu)?;
+        let whole = self.off_disk()?;
         let size = whole.rows.div_ceil(count.max(1)).max(1).next_multiple_of(32);
         (0..whole.rows)
             .step_by(size)

@@ -3,27 +3,26 @@
 
 mod keeper;
 mod shard;
+mod store;
 mod visits;
 mod whole;
 
 use arrow::array::{Array, ArrayRef, new_empty_array};
-use arrow::buffer::BooleanBuffer;
 use arrow::compute::concat;
 use arrow::datatypes::DataType;
 pub use keeper::Keeper;
 pub use shard::Shard;
-use visits::Access;
+pub(crate) use store::{Change, Parts, Tidying};
+pub use store::{Shards, Store};
 
-use crate::column::Batch;
-use crate::passes::Features;
-use crate::program::{Graph, NodeId, NodeMap, Op, Program, Runtime};
+use crate::passes::{Features, Pass};
+use crate::program::{Constant, Graph, NodeId, NodeMap, Op, Program};
 use crate::watch::Watch;
-use crate::{Device, Result};
+use crate::{Error, Result};
 
 pub struct Dataset {
     pub graph: Graph,
-    runtime: Runtime,
-    shards: Vec<Shard>,
+    pub(crate) store: Store,
     /// The column of every shard that holds a node's values.
     resident: NodeMap<usize>,
     width: usize,
@@ -33,27 +32,33 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    /// The shards' columns are the values of `columns`. Once `watch` is cancelled, passes fail.
-    pub fn new(graph: Graph, columns: &[NodeId], mut shards: Vec<Shard>, runtime: Runtime, watch: Watch) -> Dataset {
-        shards.retain(|shard| shard.batch.rows > 0);
-        let resident = columns.iter().copied().zip(0..).collect();
-        Dataset { graph, runtime, shards, resident, width: columns.len(), last_reads: None, watch }
+    /// The store's columns are the values of `columns`.
+    pub fn new(graph: Graph, columns: &[NodeId], store: Store) -> Dataset {
+        let (resident, watch) = (columns.iter().copied().zip(0..).collect(), store.watch().clone());
+        Dataset { graph, store, resident, width: columns.len(), last_reads: None, watch }
     }
 
     pub fn rows(&self) -> usize {
-        self.shards.iter().map(|shard| shard.batch.rows).sum()
+        self.store.rows()
     }
 
     /// The same rows and graph, to go another way with. It shares their memory.
     pub fn fork(&self) -> Dataset {
         Dataset {
             graph: self.graph.clone(),
-            runtime: self.runtime.clone(),
-            shards: self.shards.iter().map(Shard::fork).collect(),
+            store: self.store.project(&Vec::from_iter(0..self.width)),
             resident: self.resident.clone(),
             width: self.width,
             last_reads: None,
             watch: self.watch.clone(),
+        }
+    }
+
+    /// Runs a pass over all rows, of which there must be some.
+    pub fn run<P: Pass>(&mut self, pass: &P) -> Result<P::Partial> {
+        match &mut self.store {
+            Store::Here(shards) => shards.run(pass),
+            Store::Away(remote) => remote.run(pass),
         }
     }
 
@@ -95,20 +100,14 @@ impl Dataset {
     /// The values of `nodes`, as a shard for each of its own.
     pub fn shards_of(&self, nodes: &[NodeId]) -> Result<Vec<Shard>> {
         let mut fork = self.fork();
-        fork.keep_only(nodes).map(|()| fork.shards)
-    }
-
-    pub(crate) fn runtime(&self) -> &Runtime {
-        &self.runtime
-    }
-
-    /// In the last fit the dataset gives its rows up, so that each batch is freed once it has been read.
-    /// They come from wherever they are.
-    pub(crate) fn take_batches(&mut self) -> Vec<Batch> {
-        match self.last_reads {
-            Some(_) => self.shards.drain(..).map(|shard| shard.batch).collect(),
-            None => self.shards.iter().map(|shard| shard.batch.clone()).collect(),
+        match fork.keep_only(nodes).map(|()| fork.store)? {
+            Store::Here(shards) => Ok(shards.list),
+            Store::Away(_) => Err(Error::Internal("a cluster's shards cannot be handed on".into())),
         }
+    }
+
+    pub(crate) fn is_in_last_fit(&self) -> bool {
+        self.last_reads.is_some()
     }
 
     pub(crate) fn program(&self, nodes: &[NodeId]) -> Program {
@@ -117,7 +116,7 @@ impl Dataset {
 
     /// What a pass needs to read `nodes`. `weight` must be Float64, without NULLs.
     pub fn features(&mut self, nodes: &[NodeId], weight: Option<NodeId>) -> Result<Features> {
-        if self.runtime.device.is_gpu() {
+        if self.store.uses_gpu() {
             // Every pass would have to make columns of these anyway.
             self.keep(&self.nearest(nodes, |graph, id| {
                 graph.is_on_host(id)
@@ -154,10 +153,7 @@ impl Dataset {
     /// but the CPU would copy each block to do so.
     pub fn write_out(&mut self, nodes: &[NodeId]) -> Result<()> {
         let replaces_as_many = self.last_reads.is_some() && self.kept_inputs(nodes).len() >= nodes.len();
-        match self.runtime.device {
-            Device::Cpu if replaces_as_many => self.move_on_to(nodes.to_vec()),
-            _ => Ok(()),
-        }
+        if replaces_as_many && !self.store.uses_gpu() { self.move_on_to(nodes.to_vec()) } else { Ok(()) }
     }
 
     /// Keeps `kept`. In the last fit, they take the memory of the old columns, shard by shard.
@@ -173,11 +169,7 @@ impl Dataset {
 
     /// Computes distinct nodes, and gives up all other columns.
     pub fn keep_only(&mut self, kept: &[NodeId]) -> Result<()> {
-        let program = self.program(kept);
-        self.each_shard(Access { reads: &program.columns_read(), changes: true }, |runtime, shard, _| {
-            shard.batch = program.run(runtime, &shard.batch)?;
-            Ok(())
-        })?;
+        self.store.change(Change::Replace(self.program(kept)))?;
         (self.resident, self.width) = (kept.iter().copied().zip(0..).collect(), kept.len());
         Ok(())
     }
@@ -201,12 +193,7 @@ impl Dataset {
         if absent.is_empty() {
             return Ok(());
         }
-        let program = self.program(&absent);
-        self.each_shard(Access { reads: &program.columns_read(), changes: true }, |runtime, shard, _| {
-            let computed = program.run(runtime, &shard.batch)?;
-            shard.batch.columns.extend(computed.columns);
-            Ok(())
-        })?;
+        self.store.change(Change::Append(self.program(&absent)))?;
         self.resident.extend(absent.iter().copied().zip(self.width..));
         self.width += absent.len();
         Ok(())
@@ -226,96 +213,59 @@ impl Dataset {
         self.width -= 1;
         let moved = self.resident.values_mut().filter(|column| **column == self.width);
         moved.for_each(|column| *column = freed);
-        for shard in &mut self.shards {
-            shard.batch.columns.swap_remove(freed);
-        }
+        self.store.tidy(Tidying::Release(freed));
+    }
+
+    /// A node for values that the host has made, one for each row. It must not reach a stored program.
+    pub fn attach(&mut self, values: ArrayRef) -> Result<NodeId> {
+        let node = self.graph.input(usize::MAX, values.data_type().clone());
+        self.store.change(Change::Attach(Constant(values)))?;
+        self.resident.insert(node, self.width);
+        self.width += 1;
+        Ok(node)
     }
 
     pub fn clear_workspaces(&mut self) {
-        self.shards.iter_mut().for_each(|shard| (shard.workspace, shard.reported) = (None, Vec::new()));
+        self.store.tidy(Tidying::ClearWorkspaces);
     }
 
     /// Whether a column that `nodes` read has NULLs, as far as is known without a pass.
     pub fn may_read_nulls(&self, nodes: &[NodeId]) -> bool {
-        let columns = self.program(nodes).columns_read();
-        let has_nulls = |shard: &Shard| columns.iter().any(|&c| shard.batch.columns[c].may_have_nulls());
-        self.shards.iter().any(has_nulls)
-    }
-
-    /// Replaces each shard's rows, so that only those that are being worked on ever exist twice.
-    fn pick_rows(&mut self, pick: impl Fn(&Runtime, &Batch, usize) -> Result<Batch> + Sync) -> Result<()> {
-        self.each_shard(
-            Access { reads: &Vec::from_iter(0..self.width), changes: true },
-            |runtime, shard, first_row| {
-                (shard.batch, shard.workspace) = (pick(runtime, &shard.batch, first_row)?, None);
-                Ok(())
-            },
-        )?;
-        self.shards.retain(|shard| shard.batch.rows > 0);
-        Ok(())
+        self.program(nodes).columns_read().into_iter().any(|column| self.store.may_have_nulls(column))
     }
 
     /// Keeps only the rows where `condition` is true.
     pub fn filter(&mut self, condition: NodeId) -> Result<()> {
-        let program = self.program(&[condition]);
-        self.pick_rows(|runtime, batch, _| batch.filter(&runtime.device, &program.run(runtime, batch)?.columns[0]))
+        self.store.change(Change::Filter(self.program(&[condition])))
     }
 
     /// Keeps only the rows whose positions are in `range`.
     pub fn slice(&mut self, range: std::ops::Range<usize>) -> Result<()> {
-        self.pick_rows(|runtime, batch, first| {
-            batch.filter_by_bits(
-                &runtime.device,
-                BooleanBuffer::collect_bool(batch.rows, |row| range.contains(&(first + row))),
-            )
-        })
+        self.store.change(Change::Slice(range))
+    }
+
+    /// Joins shards until they have about `rows`, for work whose cost for each shard would outweigh that of fewer.
+    pub fn enlarge_shards(&mut self, rows: usize) -> Result<()> {
+        self.store.change(Change::Enlarge(rows))
     }
 
     /// About one row in `step`, with only the columns that `nodes` read.
     pub fn sample(&self, nodes: &[NodeId], step: usize) -> Result<Dataset> {
         let kept = self.kept_inputs(nodes);
-        let columns: Vec<usize> = kept.iter().map(|id| self.resident[id]).collect();
-        let shards = self.shards.iter().map(|shard| shard.project(&columns)).collect();
-        let mut sample = Dataset::new(self.graph.clone(), &kept, shards, self.runtime.clone(), self.watch.clone());
-        sample.pick_rows(|runtime, batch, _| batch.thinned(&runtime.device, step)).map(|()| sample)
-    }
-
-    /// A few rows, given in ascending order, with only what the program for `nodes` reads, ready for `to`.
-    pub(crate) fn taken(&self, nodes: &[NodeId], mut rows: &[usize], to: &Device) -> Result<(Program, Vec<Batch>)> {
-        let program = self.program(nodes);
-        let (read, mut batches, mut first) = (program.columns_read(), Vec::new(), 0);
-        for Shard { batch, device, .. } in &self.shards {
-            let (here, later) = rows.split_at(rows.partition_point(|&row| row < first + batch.rows));
-            if !here.is_empty() {
-                let indices = here.iter().map(|&row| (row - first) as u32).collect();
-                let columns = batch.project(&read).ready_for(&Device::Cpu)?;
-                let few = columns.take(if columns.ordinal().is_some() { device } else { &Device::Cpu }, indices)?;
-                batches.push(if to.is_gpu() {
-                    few.ready_for(to)?
-                } else {
-                    Batch::of_arrays(few.rows, few.fetch(device)?)
-                });
-            }
-            (rows, first) = (later, first + batch.rows);
-        }
-        Ok((program.narrowed(&read), batches))
+        let mut store = self.store.project(&Vec::from_iter(kept.iter().map(|id| self.resident[id])));
+        store.change(Change::Thin(step)).map(|()| Dataset::new(self.graph.clone(), &kept, store))
     }
 
     /// The values of `nodes` in a few rows, given in ascending order, on the host.
     pub fn fetch(&self, nodes: &[NodeId], rows: &[usize]) -> Result<Vec<ArrayRef>> {
-        let (program, batches) = self.taken(nodes, rows, &self.runtime.device)?;
-        let values = |batch| program.run(&self.runtime, batch)?.fetch(&self.runtime.device);
-        join(&program, &batches.iter().map(values).collect::<Result<Vec<_>>>()?)
+        let program = self.program(nodes);
+        join(&program, &self.store.fetch(&program, rows)?)
     }
 
     /// The values of `nodes` in all rows, on the host.
     pub fn collect(&mut self, nodes: &[NodeId]) -> Result<Vec<ArrayRef>> {
         let program = self.program(nodes);
-        let parts = self
-            .each_shard(Access { reads: &program.columns_read(), changes: false }, |runtime, shard, _| {
-                program.run(runtime, &shard.batch)?.fetch(&runtime.device)
-            })?;
-        join(&program, &parts)
+        join(&program, &self.store.collect(&program)?)
     }
 }
 

@@ -107,11 +107,6 @@ impl Shard {
         }
     }
 
-    pub(super) fn fork(&self) -> Shard {
-        let (batch, device, claim) = (self.batch.clone(), self.device.clone(), self.claim.clone());
-        Shard { batch, device, is_away: self.is_away, workspace: None, reported: Vec::new(), claim }
-    }
-
     pub(crate) fn workspace<T: 'static>(&self) -> Result<&T> {
         let workspace = self.workspace.as_ref().and_then(|any| any.downcast_ref());
         workspace.ok_or_else(|| Error::Internal("another solver's workspace".into()))

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::shard::{Copies, Fetched};
-use super::{Dataset, Shard};
+use super::{Shard, Shards};
 use crate::memory::Claim;
 use crate::passes::{Merger, Pass, merge_in_order};
 use crate::program::Runtime;
@@ -71,24 +71,24 @@ fn evict(shards: &mut [Shard], device: &Device, runtime: &Runtime, is_enough: im
     Ok(freed > 0)
 }
 
-impl Dataset {
+impl Shards {
     fn is_all_in_host_memory(&self) -> bool {
-        !self.runtime.device.is_gpu() && !self.shards.iter().any(|shard| shard.is_away)
+        !self.runtime.device.is_gpu() && !self.list.iter().any(|shard| shard.is_away)
     }
 
     fn first_rows(&self) -> Vec<usize> {
-        self.shards.iter().scan(0, |end, shard| Some(std::mem::replace(end, *end + shard.batch.rows))).collect()
+        self.list.iter().scan(0, |end, shard| Some(std::mem::replace(end, *end + shard.batch.rows))).collect()
     }
 
     /// One shard at a time for each device, while the next ones are fetched. `sink` gets the results in order.
     fn in_waves<T: Send>(&mut self, access: Access, work: impl Work<T>, mut sink: impl FnMut(T)) -> Result<()> {
         let (first_rows, runtime) = (self.first_rows(), &self.runtime);
-        let visit = Visit { runtime, access, is_of_only_shard: self.shards.len() == 1, work };
+        let visit = Visit { runtime, access, is_of_only_shard: self.list.len() == 1, work };
         let (mut start, mut ahead) = (0, Vec::<Option<Copies>>::new());
-        while start < self.shards.len() {
+        while start < self.list.len() {
             self.watch.check()?;
-            let size = wave_size(&self.shards[start..]);
-            let (wave, later) = self.shards[start..].split_at_mut(size);
+            let size = wave_size(&self.list[start..]);
+            let (wave, later) = self.list[start..].split_at_mut(size);
             let (next, mut copies) = (&later[..wave_size(later)], std::mem::take(&mut ahead));
             copies.resize_with(size, || None);
             let outcomes: Vec<Result<T>> = if size == 1 && !next.iter().any(|shard| shard.is_away) {
@@ -107,7 +107,7 @@ impl Dataset {
             for (at, mut outcome) in (start..).zip(outcomes) {
                 while let Err(Error::OutOfMemory { wanted, .. }) = outcome {
                     let had_copies = std::mem::take(&mut ahead).iter().any(Option::is_some);
-                    let (device, (earlier, rest)) = (self.shards[at].device.clone(), self.shards.split_at_mut(at));
+                    let (device, (earlier, rest)) = (self.list[at].device.clone(), self.list.split_at_mut(at));
                     let (shard, later) = rest.split_at_mut(1);
                     let is_enough = |freed| freed >= wanted;
                     if !(had_copies
@@ -132,17 +132,15 @@ impl Dataset {
         }
         let (first_rows, visit) =
             (self.first_rows(), Visit { runtime: &self.runtime, access, is_of_only_shard: false, work });
-        let shards = self.shards.par_iter_mut().zip(first_rows);
+        let shards = self.list.par_iter_mut().zip(first_rows);
         shards.map(|(shard, first_row)| self.watch.check().and_then(|()| visit.to(shard, first_row, None))).collect()
     }
 
     /// Runs a pass over all rows, of which there must be some.
-    pub fn run<P: Pass>(&mut self, pass: &P) -> Result<P::Partial> {
+    pub(crate) fn run<P: Pass>(&mut self, pass: &P) -> Result<P::Partial> {
         if self.is_all_in_host_memory() {
             let (functions, watch) = (&*self.runtime.functions, &self.watch);
-            return merge_in_order(&mut self.shards, &|shard| {
-                watch.check().and_then(|()| pass.on_cpu(functions, shard))
-            });
+            return merge_in_order(&mut self.list, &|shard| watch.check().and_then(|()| pass.on_cpu(functions, shard)));
         }
         let work = |runtime: &Runtime, shard: &mut Shard, _| match &runtime.device {
             Device::Cpu => pass.on_cpu(&*runtime.functions, shard),
@@ -150,31 +148,31 @@ impl Dataset {
         };
         // Even a shard that is here may have to leave, and come back for its turn.
         let (reads, mut merger) = (
-            if self.shards.len() > 1 || self.shards.iter().any(|shard| shard.is_away) {
+            if self.list.len() > 1 || self.list.iter().any(|shard| shard.is_away) {
                 pass.columns_read()
             } else {
                 Vec::new()
             },
-            Merger::new(self.shards.len()),
+            Merger::new(self.list.len()),
         );
         self.in_waves(Access { reads: &reads, changes: false }, work, |partial| merger.push(partial))?;
         merger.finish()
     }
 
-    /// Has shards step down until the dataset's own device has room for something that needs all rows at once, or refuses that.
+    /// Has shards step down until the first device has room for something that needs all rows at once, or refuses that.
     pub(crate) fn make_room(&mut self, purpose: &'static str, needed: usize) -> Result<Option<Claim>> {
         let runtime = &self.runtime;
         let too_large = |limit| Err(Error::TooLarge { purpose, needed, limit, is_on_gpu: runtime.device.is_gpu() });
         match (&runtime.device, &runtime.host) {
             (Device::Gpu(gpu), _) if needed > gpu.memory_limit() => too_large(gpu.memory_limit()),
             (Device::Gpu(gpu), _) => {
-                let wanted = needed + if self.shards.len() > 1 { 3 * gpu.shard_bytes() } else { 0 };
-                let movable = if self.shards.len() > 1 { &mut self.shards[..] } else { &mut [] };
+                let wanted = needed + if self.list.len() > 1 { 3 * gpu.shard_bytes() } else { 0 };
+                let movable = if self.list.len() > 1 { &mut self.list[..] } else { &mut [] };
                 evict(movable, &runtime.device, runtime, |_| gpu.room() >= wanted).map(|_| None)
             }
             (Device::Cpu, None) => Ok(None),
             (Device::Cpu, Some(host)) => {
-                let mut shards = self.shards.iter_mut().rev().filter(|_| needed <= host.budget.limit());
+                let mut shards = self.list.iter_mut().rev().filter(|_| needed <= host.budget.limit());
                 loop {
                     match (host.budget.claim(needed), shards.next()) {
                         (Some(claim), _) => return Ok(Some(claim)),

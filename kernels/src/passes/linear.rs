@@ -104,7 +104,8 @@ impl Pass for LinearLoss {
         if shard.workspace.is_none() {
             shard.workspace = Some(Box::new(self.prepare(gpu, functions, shard)?));
         }
-        let (Prepared { program, kernel, grid, residuals, partials, shares }, batch) = (shard.workspace()?, &shard.batch);
+        let (Prepared { program, kernel, grid, residuals, partials, shares }, batch) =
+            (shard.workspace()?, &shard.batch);
         let (rows, margins) = (batch.rows, self.margins.rows.len());
         let matrix =
             with_real!(self.features.program.output_type(0), T => gpu.put(&self.margins.tiled::<T>(self.tile()))?);

@@ -34,8 +34,9 @@ pub use graph::{Graph, Node, NodeId, NodeMap};
 pub use one_row::{Cell, OneRow};
 pub(crate) use op::key_of_float;
 pub use op::{Arithmetic, CastMode, Comparison, Keys, Op, Scale, float_of_key, is_plain, is_text, tick_nanoseconds};
-pub(crate) use random::word_of_text;
+pub(crate) use random::{GOLDEN, word_of_text};
 pub use random::{stirred, stirred_type};
+pub use stored::Ipc;
 pub(crate) use stored::packed;
 
 use crate::column::Batch;
@@ -126,6 +127,11 @@ impl Program {
     /// How many plain passes over its columns it takes as long as.
     pub fn model_effort(&self) -> f64 {
         1.0 + self.model_nanoseconds() as f64 / self.columns_read().len().max(1) as f64
+    }
+
+    /// The names of the functions that it calls.
+    pub fn calls(&self) -> impl Iterator<Item = &str> {
+        self.graph.nodes().iter().filter_map(|node| if let Op::Call(name) = &node.op { Some(&**name) } else { None })
     }
 
     /// Whether the CPU runs this many rows on the calling thread alone.

@@ -69,11 +69,9 @@ pub enum Op {
     OneHot(usize),
     /// A sparse column in, Float64 columns out.
     Sparse(Arc<Sparse>),
-    /// A UInt64 state with an Int64, a Float64 or a Utf8View stirred into it. It is never NULL.
-    #[serde(skip)]
+    /// A UInt64 state with an Int64, a Float64 or a Utf8View stirred into it. It is never NULL. No model file holds it.
     Stir,
     /// Such a state as a Float64 between 0 and 1.
-    #[serde(skip)]
     Fraction,
     #[serde(skip)]
     Subquery(Subquery),

@@ -10,11 +10,13 @@ use super::{Graph, NodeId, Op, is_text};
 use crate::simd::vectorized;
 
 const NULL_WORD: u64 = 0x6c6c_756e_6c6c_756e;
+/// SplitMix64's step from one state to the next.
+pub(crate) const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// SplitMix64's number `word + 1` from the seed `state`.
 #[inline(always)]
 pub fn stirred(state: u64, word: u64) -> u64 {
-    let mut x = state.wrapping_add(word.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let mut x = state.wrapping_add(word.wrapping_add(1).wrapping_mul(GOLDEN));
     x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
     x ^ x >> 31

@@ -15,7 +15,7 @@ use serde_bytes::ByteBuf;
 use super::{Constant, Graph, Node, NodeId, Op};
 
 /// One batch, as a byte string.
-struct Ipc(RecordBatch);
+pub struct Ipc(pub RecordBatch);
 
 impl Serialize for Ipc {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

@@ -148,7 +148,10 @@ impl Work<'_> {
     fn start(&mut self, measure: &Measure, mut node: NodeId) -> Option<NodeId> {
         let data_type = self.rows.graph.data_type(node).clone();
         let fold = match (measure.function, &data_type, device_bits(&data_type)?) {
-            (Function::Count, ..) => return Some(self.fold(node, Fold::Count)),
+            (Function::Count, ..) => {
+                let count = self.fold(node, Fold::Count);
+                return Some(self.groups.graph.cast(count, measure.returns.clone()));
+            }
             (Function::Sum | Function::Mean, &DataType::Decimal128(digits, scale), _) => {
                 Fold::Sum(DataType::Decimal128((digits + 10).min(38), scale))
             }

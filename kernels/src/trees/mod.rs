@@ -6,12 +6,16 @@
 
 mod cpu;
 mod gpu;
+mod spread;
 
 use bytemuck::{Pod, Zeroable};
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use spread::{TreeCommand, TreePart};
+
 use crate::column::Batch;
-use crate::dataset::Dataset;
+use crate::dataset::{Dataset, Shards, Store};
 use crate::program::{NodeId, Program};
 use crate::{Device, Error, Result};
 
@@ -20,6 +24,8 @@ pub const MISSING_BIN: usize = BINS - 1;
 pub const NONE: u32 = u32::MAX;
 /// A row is drawn at most this many times.
 pub const MOST_DRAWS: usize = 12;
+/// A node that tries few of the features goes without a histogram up to this many times as many rows.
+pub const MOST_SPARSITY: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Loss {
@@ -49,6 +55,30 @@ pub struct Binning<'a> {
     pub channels: usize,
     /// A row is held out if its [`draw`] for this seed is below this number.
     pub held_out: (u64, u32),
+}
+
+/// A [`Binning`] in terms of columns.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct BinnedRows {
+    /// Of the features; and of the target, and the weight if there is one.
+    programs: [Program; 2],
+    cuts: Vec<Vec<f64>>,
+    margins: usize,
+    channels: usize,
+    held_out: (u64, u32),
+    /// Whether the shards give their rows up, so that each batch is freed once it has been read.
+    consumes: bool,
+}
+
+impl BinnedRows {
+    /// For rows that are counted from this one.
+    pub fn starting_at(&self, first_row: usize) -> BinnedRows {
+        BinnedRows { held_out: (seed_from(self.held_out.0, first_row), self.held_out.1), ..self.clone() }
+    }
+
+    fn has_weights(&self) -> bool {
+        self.programs[1].outputs.len() > 1
+    }
 }
 
 /// Weighted sums over the training rows, and then over those held out.
@@ -233,6 +263,11 @@ pub fn draw(seed: u64, row: u64) -> u32 {
     (crate::program::stirred(seed, row.wrapping_sub(1)) >> 32) as u32
 }
 
+/// The seed that draws for row 0 what this one does for `first_row`.
+fn seed_from(seed: u64, first_row: usize) -> u64 {
+    seed.wrapping_add((first_row as u64).wrapping_mul(crate::program::GOLDEN))
+}
+
 /// Keys sort as their residuals do.
 #[inline(always)]
 fn residual_key(residual: f32) -> u32 {
@@ -246,17 +281,22 @@ pub fn residual_of_key(key: u32) -> f32 {
 impl Dataset {
     /// Some rows' values of each feature, in ascending order and without NaN. None may be NULL.
     pub fn sorted_sample(&self, features: &[NodeId], rows: &[usize]) -> Result<Vec<Vec<f64>>> {
+        let program = self.program(features);
+        let Store::Here(shards) = &self.store else {
+            return Ok(cpu::sorted_values(&program, &self.store.fetch(&program, rows)?));
+        };
         // The GPU holds the rows, and pads their copies to a power of two.
         let bytes = 3 * rows.len() * features.len() * size_of::<f64>();
-        let runtime = match &self.runtime().device {
-            Device::Gpu(gpu) if gpu.room() < bytes => self.runtime().on(Device::Cpu),
-            _ => self.runtime().clone(),
-        };
-        let (program, batches) = self.taken(features, rows, &runtime.device)?;
-        match &runtime.device {
-            Device::Cpu => cpu::sorted_values(&runtime, &program, &batches),
-            Device::Gpu(device) => gpu::sorted_values(device, &*runtime.functions, &program, &batches),
+        if let Device::Gpu(gpu) = &shards.runtime.device
+            && gpu.room() >= bytes
+        {
+            let (program, batches) = shards.taken(&program, rows, &shards.runtime.device)?;
+            return gpu::sorted_values(gpu, &*shards.runtime.functions, &program, &batches);
         }
+        let ((program, batches), runtime) =
+            (shards.taken(&program, rows, &Device::Cpu)?, shards.runtime.on(Device::Cpu));
+        let parts = batches.par_iter().map(|batch| program.run(&runtime, batch)?.arrays());
+        Ok(cpu::sorted_values(&program, &parts.collect::<Result<Vec<_>>>()?))
     }
 
     /// In the last fit this takes the place of the dataset's own rows.
@@ -264,18 +304,31 @@ impl Dataset {
         if self.rows() >= NONE as usize {
             return Err(Error::Data(format!("trees take fewer than {NONE} rows")));
         }
-        let roles: Vec<NodeId> = [binning.target].into_iter().chain(binning.weight).collect();
-        let programs = [self.program(binning.features), self.program(&roles)];
-        let (runtime, watch) = (self.runtime().clone(), self.watch.clone());
+        let &Binning { features, cuts, target, weight, margins, channels, held_out } = binning;
+        let programs = [self.program(features), self.program(&Vec::from_iter([target].into_iter().chain(weight)))];
+        let rows =
+            BinnedRows { programs, cuts: cuts.to_vec(), margins, channels, held_out, consumes: self.is_in_last_fit() };
+        Ok(match &mut self.store {
+            Store::Here(shards) => shards.binned(&rows)?,
+            Store::Away(remote) => Box::new(spread::SpreadRows::new(remote.binned(&rows)?, features.len(), channels)),
+        })
+    }
+}
+
+impl Shards {
+    pub(crate) fn binned(&mut self, rows: &BinnedRows) -> Result<Box<dyn TreePart>> {
         // The CPU has the bins by row and by column.
-        let bins = binning.features.len().next_multiple_of(8) * if runtime.device.is_gpu() { 1 } else { 2 };
-        let row_bytes = bins + 2 * size_of::<Row>() + size_of::<f32>() * (roles.len() + binning.margins);
-        let (claim, batches) = (self.make_room("growing trees", self.rows() * row_bytes)?, self.take_batches());
-        Ok(match &runtime.device {
-            Device::Cpu => Box::new(cpu::HostRows::new(binning, &runtime, &programs, (batches, claim), &watch)?),
-            Device::Gpu(device) => {
-                Box::new(gpu::DeviceRows::new(binning, device, &*runtime.functions, &programs, batches)?)
-            }
+        let bins = rows.cuts.len().next_multiple_of(8) * if self.runtime.device.is_gpu() { 1 } else { 2 };
+        let row_bytes =
+            bins + 2 * size_of::<Row>() + size_of::<f32>() * (rows.programs[1].outputs.len() + rows.margins);
+        let claim = self.make_room("growing trees", self.rows() * row_bytes)?;
+        let batches = match rows.consumes {
+            true => self.list.drain(..).map(|shard| shard.batch).collect(),
+            false => self.list.iter().map(|shard| shard.batch.clone()).collect(),
+        };
+        Ok(match &self.runtime.device {
+            Device::Cpu => Box::new(cpu::HostRows::new(rows, &self.runtime, (batches, claim), &self.watch)?),
+            Device::Gpu(device) => Box::new(gpu::DeviceRows::new(rows, device, &*self.runtime.functions, batches)?),
         })
     }
 }

@@ -3,9 +3,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use warpframe_kernels::dataset::{Dataset, Shard};
-use warpframe_kernels::program::{Constant, Graph, NodeId, NodeMap, Runtime};
-use warpframe_kernels::watch::Watch;
+use warpframe_kernels::dataset::{Dataset, Shard, Store};
+use warpframe_kernels::program::{Constant, Graph, NodeId, NodeMap};
 
 use super::{Pipeline, Stage, Step};
 use crate::features::Source;
@@ -50,8 +49,8 @@ pub(super) struct Fitting<'a> {
 }
 
 impl Pipeline {
-    /// `shards` have the columns of [`Pipeline::columns_read`].
-    pub fn fit(&self, shards: Vec<Shard>, runtime: Runtime, watch: Watch) -> Result<Trained> {
+    /// `rows` have the columns of [`Pipeline::columns_read`].
+    pub fn fit(&self, rows: Store) -> Result<Trained> {
         let (mut graph, mut copies) = (Graph::default(), NodeMap::default());
         let reads: Vec<NodeId> = self.reads.iter().map(|read| read.1).collect();
         let (columns, live) =
@@ -59,7 +58,7 @@ impl Pipeline {
         let mut fitting = Fitting {
             pipeline: self,
             live: &live,
-            dataset: Dataset::new(graph, &columns, shards, runtime, watch),
+            dataset: Dataset::new(graph, &columns, rows),
             copies,
             absent: HashSet::new(),
             part_names: NodeMap::default(),

@@ -17,7 +17,7 @@ use datafusion::logical_expr::{
 use rayon::prelude::*;
 use warpframe_kernels::Device;
 use warpframe_kernels::column::Batch;
-use warpframe_kernels::dataset::Shard;
+use warpframe_kernels::dataset::{Shard, Store};
 use warpframe_kernels::watch::Watch;
 use warpframe_models::Error;
 use warpframe_models::names::Name;
@@ -155,7 +155,11 @@ impl Fitter {
         let batch =
             Batch::of_arrays(hashes.len(), take_arrays(rows, &UInt64Array::from(order), None)?).project(&self.reads);
         self.watch.check().map_err(external)?;
-        match self.pipeline.fit(vec![Shard::new(batch, Device::Cpu)], on_cpu().clone(), self.watch.silent()) {
+        match self.pipeline.fit(Store::here(
+            vec![Shard::new(batch, Device::Cpu)],
+            on_cpu().clone(),
+            self.watch.silent(),
+        )) {
             Ok(trained) => Ok((Some(trained.model.to_file().map_err(external)?), trained.warnings)),
             Err(why @ (Error::Invalid(_) | Error::Kernel(warpframe_kernels::Error::Infinity(_)))) => {
                 Ok((None, vec![format!("there is no model: {why}")]))

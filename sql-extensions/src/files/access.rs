@@ -78,7 +78,7 @@ impl Access {
         config.get_extension().unwrap_or_default()
     }
 
-    pub(super) fn allows(&self, store: &Url, path: &Path) -> bool {
+    pub fn allows(&self, store: &Url, path: &Path) -> bool {
         self.0.as_ref().is_none_or(|fence| match store.scheme() {
             "file" => fence.holds(&LocalPath::new("/").join(path.as_ref())),
             _ => fence.urls.iter().any(|(url, prefix)| is_same_store(url, store) && path.prefix_matches(prefix)),

@@ -27,6 +27,8 @@ pub(crate) use format::supply_copy_format;
 pub(crate) use guarded::GuardedStores;
 pub(crate) use location::{Location, remove_if_abandoned};
 pub(crate) use parquet_table::ParquetTable;
+#[cfg(feature = "cluster")]
+pub(crate) use stores::is_usual_store;
 pub(crate) use stores::{Stores, without_secrets};
 pub(crate) use table::{Contents, FileTable};
 

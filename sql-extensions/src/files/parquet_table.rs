@@ -19,6 +19,7 @@ use warpframe_kernels::parquet::ParquetFile;
 use super::Access;
 use crate::external;
 use crate::operators::{Exec, ParquetScan};
+use crate::scope::HasWorkers;
 
 #[derive(Debug)]
 pub(crate) struct ParquetTable {
@@ -35,7 +36,8 @@ impl ParquetTable {
             && options.schema_force_view_types
             && options.pruning
             && !options.binary_as_string
-            && options.coerce_int96.is_none();
+            && options.coerce_int96.is_none()
+            && config.get_extension::<HasWorkers>().is_none();
         if !(usual && path.ends_with(".parquet") && Path::new(path).is_file()) {
             return Ok(None);
         }
@@ -82,7 +84,7 @@ impl TableProvider for ParquetTable {
             .transpose()?;
         let schema =
             projection.map_or(Ok(self.schema.clone()), |columns| self.schema.project(columns).map(Arc::new))?;
-        let scan = ParquetScan::new(&[file], &self.schema, schema.clone(), predicate);
+        let scan = ParquetScan::new(&[(file, 0..i64::MAX)], &self.schema, schema.clone(), predicate);
         Ok(Arc::new(Exec::new(Arc::new(scan), None, schema)))
     }
 }

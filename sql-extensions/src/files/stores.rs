@@ -21,6 +21,8 @@ use url::{Position, Url};
 const HTTP_TIMEOUT: Duration = Duration::from_secs(300);
 /// Rides out a passing fault, and tells of a wrong address within seconds.
 const MOST_RETRIES: usize = 5;
+const S3_SCHEMES: [&str; 2] = ["s3", "s3a"];
+const AZURE_SCHEMES: [&str; 5] = ["az", "adl", "azure", "abfs", "abfss"];
 
 #[derive(Debug)]
 pub(crate) struct Stores {
@@ -41,7 +43,7 @@ fn connect(root: &Url) -> Result<Arc<dyn ObjectStore>> {
     Ok(match root.scheme() {
         "file" => Arc::new(LocalFileSystem::new()),
         "memory" => Arc::new(InMemory::new()),
-        "s3" | "s3a" => {
+        s3 if S3_SCHEMES.contains(&s3) => {
             let mut builder = AmazonS3Builder::from_env();
             // Whoever names an http:// endpoint means it.
             let endpoints =
@@ -52,7 +54,7 @@ fn connect(root: &Url) -> Result<Arc<dyn ObjectStore>> {
             Arc::new(builder.with_url(url).with_retry(retry).build()?)
         }
         "gs" => Arc::new(GoogleCloudStorageBuilder::from_env().with_url(url).with_retry(retry).build()?),
-        "az" | "adl" | "azure" | "abfs" | "abfss" => {
+        azure if AZURE_SCHEMES.contains(&azure) => {
             Arc::new(MicrosoftAzureBuilder::from_env().with_url(url).with_retry(retry).build()?)
         }
         "http" | "https" => {
@@ -79,6 +81,12 @@ impl ObjectStoreRegistry for Stores {
         }
         Ok(stores[key].clone())
     }
+}
+
+/// Whether any process can connect to it by this name.
+#[cfg(feature = "cluster")]
+pub(crate) fn is_usual_store(url: &Url) -> bool {
+    is_web(url) || ["file", "gs"].iter().chain(&S3_SCHEMES).chain(&AZURE_SCHEMES).any(|&scheme| scheme == url.scheme())
 }
 
 pub(super) fn is_web(url: &Url) -> bool {

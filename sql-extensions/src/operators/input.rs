@@ -13,8 +13,9 @@ use datafusion::physical_plan::ExecutionPlan;
 use futures::{StreamExt, TryStreamExt, stream};
 use rayon::prelude::*;
 use warpframe_kernels::Device;
+use warpframe_kernels::cluster::Remote;
 use warpframe_kernels::column::Batch;
-use warpframe_kernels::dataset::{Keeper, Shard};
+use warpframe_kernels::dataset::{Keeper, Shard, Store};
 use warpframe_kernels::program::{Runtime, is_plain};
 
 use super::{Batches, Demand, Exec, Flow, Run, row_bytes};
@@ -58,9 +59,18 @@ impl Input {
     }
 
     /// All of the input. What does not fit on the device goes to the host, and what does not fit there to disk.
-    pub(super) async fn shards(self, run: Arc<Run>) -> Result<Vec<Shard>> {
+    pub async fn shards(self, run: Arc<Run>) -> Result<Vec<Shard>> {
         let batches = self.gathered(&run, Demand::ToLearn)?;
         keep(batches, run.runtime.clone(), &run, Demand::ToLearn, None).await
+    }
+
+    /// As [`Input::shards`], unless a cluster's workers hold the rows.
+    pub(super) async fn store(self, run: Arc<Run>) -> Result<Store> {
+        let (runtime, watch) = (run.runtime.clone(), run.watch.clone());
+        match self.plan()?.downcast_ref::<Exec>().and_then(|exec| exec.operator.link()) {
+            Some(link) => run.blocking(|_| Remote::new(link, runtime, watch).map(Store::Away).map_err(external)).await,
+            None => Ok(Store::here(self.shards(run).await?, runtime, watch)),
+        }
     }
 
     /// All of the input, none of it on disk, and the claim on the host memory that it takes.

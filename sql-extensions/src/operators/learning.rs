@@ -10,7 +10,7 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use warpframe_kernels::column::Batch;
-use warpframe_kernels::dataset::Shard;
+use warpframe_kernels::dataset::{Shard, Store};
 use warpframe_kernels::program::{NodeMap, Program};
 use warpframe_models::pipeline::{Pipeline, Trained};
 use warpframe_models::{Application, Applied, Evaluation, OutputColumn};
@@ -18,9 +18,19 @@ use warpframe_models::{Application, Applied, Evaluation, OutputColumn};
 use super::{Batches, Flow, Input, Operator, Run};
 use crate::external;
 use crate::model_store::ModelStore;
+use crate::scope::HasWorkers;
 
-fn fit(pipeline: &Pipeline, shards: Vec<Shard>, run: &Run) -> Result<Trained> {
-    let trained = pipeline.fit(shards, run.runtime.clone(), run.watch.clone()).map_err(external)?;
+const ON_ONE_MACHINE: &str = "it learns on this machine alone: workers do so only for TRAIN, and only from Parquet files of at least \
+    warpframe.cluster_threshold, without ORDER BY or LIMIT";
+
+fn warn_of_idle_workers(input: &Input, rows: &Store, run: &Run) {
+    if input.context.session_config().get_extension::<HasWorkers>().is_some() && matches!(rows, Store::Here(_)) {
+        run.scope.warnings.add(&[ON_ONE_MACHINE.into()]);
+    }
+}
+
+fn fit(pipeline: &Pipeline, rows: Store, run: &Run) -> Result<Trained> {
+    let trained = pipeline.fit(rows).map_err(external)?;
     run.scope.warnings.add(&trained.warnings);
     Ok(trained)
 }
@@ -86,9 +96,12 @@ impl Operator for Train {
     fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
         let started = Instant::now();
         let trained = stream::once(async move {
-            let (shards, train) = (input.shards(run.clone()).await?, self.clone());
+            let (all, train) = (input.clone().store(run.clone()).await?, self.clone());
+            let device = if all.uses_gpu() { "gpu" } else { "cpu" };
+            warn_of_idle_workers(&input, &all, &run);
             let learn = move |run: &Run| {
-                let read = shards.into_iter().map(|shard| shard.project(&train.reads)).collect();
+                let read = all.project(&train.reads);
+                drop(all);
                 let mut trained = fit(&train.pipeline, read, run)?;
                 trained.model.statement = train.into.statement.clone();
                 Ok((trained.model.to_file().map_err(external)?, trained))
@@ -110,7 +123,7 @@ impl Operator for Train {
                 count(trained.rows),
                 count(trained.rows_skipped),
                 texts(trained.features),
-                text(run.runtime.device.name()),
+                text(device),
                 Arc::new(Float64Array::from(vec![started.elapsed().as_micros() as f64 / 1e6])),
                 Arc::new(BooleanArray::from(vec![trained.converged])),
                 texts(run.scope.warnings.so_far()),
@@ -170,8 +183,10 @@ impl Operator for Fit {
     fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
         let fitted = stream::once(async move {
             let schema = input.plan()?.schema();
-            let shards = input.shards(run.clone()).await?;
+            let shards = input.clone().shards(run.clone()).await?;
             let learned_from = shards.iter().map(|shard| shard.project(&self.reads)).collect();
+            let learned_from = Store::here(learned_from, run.runtime.clone(), run.watch.clone());
+            warn_of_idle_workers(&input, &learned_from, &run);
             let Trained { model, cross_fitted, .. } =
                 run.blocking(move |run| fit(&self.pipeline, learned_from, run)).await?;
             let Applied { program, columns } = model.apply(&Application::Call, schema.fields()).map_err(external)?;
@@ -207,9 +222,9 @@ impl Operator for Evaluate {
     }
 
     fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
-        run.clone().summarize(input.shards(run), move |run, shards| {
+        run.clone().summarize(input.store(run), move |run, rows| {
             let mut warnings = Vec::new();
-            let scores = self.0.run(shards, run.runtime.clone(), run.watch.clone(), &mut warnings);
+            let scores = self.0.run(rows, &mut warnings);
             run.scope.warnings.add(&warnings);
             Ok(vec![scores.map_err(external)?.into()])
         })

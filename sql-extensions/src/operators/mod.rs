@@ -27,6 +27,7 @@ use datafusion::physical_plan::metrics::{Count, Time};
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
 use warpframe_kernels::Device;
+use warpframe_kernels::cluster::Link;
 use warpframe_kernels::column::Batch;
 use warpframe_kernels::gpu::Gpu;
 use warpframe_kernels::program::Runtime;
@@ -85,12 +86,17 @@ pub(crate) trait Operator: Any + Debug + Send + Sync {
         None
     }
 
+    /// The way to its rows, if they stay on a cluster's workers.
+    fn link(&self) -> Option<Arc<dyn Link>> {
+        None
+    }
+
     fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches;
 }
 
 /// One partition of one operator, running.
 pub(crate) struct Run {
-    runtime: Runtime,
+    pub runtime: Runtime,
     schema: SchemaRef,
     demand: Demand,
     requires_gpu: bool,
@@ -98,7 +104,7 @@ pub(crate) struct Run {
     /// Whether its work on the CPU must not wait for a fit.
     is_apart: bool,
     /// Cancelled when the consumer goes away.
-    watch: Watch,
+    pub watch: Watch,
     elapsed: Time,
     /// The metrics for bytes to the device and to the host, and how much each has been told.
     traffic: Option<[(Count, AtomicUsize); 2]>,
@@ -117,7 +123,7 @@ impl Run {
     }
 
     /// Does blocking work away from tokio's workers, and accounts for its time and transfers.
-    async fn blocking<T: Send + 'static>(
+    pub async fn blocking<T: Send + 'static>(
         self: &Arc<Self>,
         work: impl FnOnce(&Run) -> Result<T> + Send + 'static,
     ) -> Result<T> {

@@ -13,6 +13,7 @@ use super::input::or_failure;
 use super::join_filter::JoinFilter;
 use super::{Batches, Demand, Flow, Input, Operator, Rows, Run};
 use crate::external;
+use crate::failure::{is_device_full, kernel_cause};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Work {
@@ -157,8 +158,7 @@ impl std::fmt::Debug for SecondChoice {
 }
 
 fn is_lack_of_room(error: &DataFusionError) -> bool {
-    let DataFusionError::External(cause) = error.find_root() else { return false };
-    cause.downcast_ref().is_some_and(|cause: &Error| cause.is_device_full() || matches!(cause, Error::TooManyRows))
+    is_device_full(error) || matches!(kernel_cause(error), Some(Error::TooManyRows))
 }
 
 /// The batches, unless the device runs out of room before the first.

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use warpframe_kernels::column::Batch;
 use warpframe_kernels::program::{Op, Program, Runtime};
 
 use super::{Batches, Flow, Input, Operator, Run};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Rows {
     condition: Option<Program>,
     program: Program,
@@ -84,7 +85,7 @@ impl Rows {
         Rows { program: self.program.graph.program(&outputs), ..self.clone() }
     }
 
-    fn programs(&self) -> impl Iterator<Item = &Program> {
+    pub fn programs(&self) -> impl Iterator<Item = &Program> {
         self.condition.iter().chain([&self.program])
     }
 

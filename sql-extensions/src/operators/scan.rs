@@ -1,8 +1,10 @@
 //! The operator that reads local Parquet files, with DataFusion's pruning of row groups.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Schema, SchemaRef};
+use datafusion::datasource::listing::FileRange;
 use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, ParquetFileMetrics, RowGroupAccessPlanFilter};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_expr::utils::collect_columns;
@@ -42,20 +44,22 @@ pub(crate) struct ParquetScan {
 }
 
 impl ParquetScan {
-    /// Reads `schema` from the row groups where `predicate`, over the columns of `table`, may hold.
+    /// Reads `schema` from the row groups that start within each file's range of bytes, and where `predicate`, over the columns of `table`, may hold.
     pub fn new(
-        files: &[Arc<ParquetFile>],
+        files: &[(Arc<ParquetFile>, Range<i64>)],
         table: &SchemaRef,
         schema: SchemaRef,
         predicate: Option<Arc<dyn PhysicalExpr>>,
     ) -> ParquetScan {
         let pruning = predicate.and_then(|predicate| build_pruning_predicate(predicate, table, &Count::new()));
         let row_groups: Vec<_> = (files.iter())
-            .flat_map(|file| surviving(file, pruning.as_deref(), table).into_iter().map(|group| (file.clone(), group)))
+            .flat_map(|(file, bytes)| {
+                surviving(file, bytes, pruning.as_deref(), table).into_iter().map(|group| (file.clone(), group))
+            })
             .collect();
         ParquetScan {
             files: files.len(),
-            pruned: files.iter().map(|file| file.footer().num_row_groups()).sum::<usize>() - row_groups.len(),
+            pruned: files.iter().map(|(file, _)| file.footer().num_row_groups()).sum::<usize>() - row_groups.len(),
             scan: Scan { schema, row_groups },
             narrowed: Mutex::default(),
         }
@@ -94,9 +98,17 @@ impl ParquetScan {
 }
 
 /// The row groups that may have a matching row.
-fn surviving(file: &ParquetFile, predicate: Option<&PruningPredicate>, schema: &SchemaRef) -> Vec<usize> {
+fn surviving(
+    file: &ParquetFile,
+    bytes: &Range<i64>,
+    predicate: Option<&PruningPredicate>,
+    schema: &SchemaRef,
+) -> Vec<usize> {
     let footer = file.footer();
     let mut groups = RowGroupAccessPlanFilter::new(ParquetAccessPlan::new_all(footer.num_row_groups()));
+    if *bytes != (0..i64::MAX) {
+        groups.prune_by_range(footer.row_groups(), &FileRange { start: bytes.start, end: bytes.end });
+    }
     // Statistics are in the file's own type, so they mean nothing for a column that will be cast.
     let comparable = |predicate: &&PruningPredicate| {
         collect_columns(predicate.orig_expr()).iter().all(|column| {

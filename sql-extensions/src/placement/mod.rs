@@ -26,6 +26,8 @@ pub(crate) use explain::Explaining;
 use explain::OnCpu;
 pub(crate) use parquet::distinct_files;
 use stretch::Stretch;
+#[cfg(feature = "cluster")]
+pub(crate) use {parquet::scan_config, relational::place_stage};
 
 use crate::devices::{Choice, Devices};
 use crate::expressions::Unlowerable;
@@ -38,6 +40,7 @@ type Rule = Arc<dyn PhysicalOptimizerRule + Send + Sync>;
 /// Operators that only read, write or pass rows on. They are no fall-back.
 const PLUMBING: &[&str] = &[
     "AnalyzeExec",
+    "ClusterExec",
     "CoalescePartitionsExec",
     "CooperativeExec",
     "DataSinkExec",
@@ -166,6 +169,7 @@ impl<'a> Placer<'a> {
         let children = children.collect::<Result<_>>()?;
         let (reason, plan) = (self.why_foreign(&plan)?, replace_children_if_necessary(plan, children)?);
         match PLUMBING.contains(&plan.name()) {
+            true if plan.name() == "ClusterExec" => Ok(plan),
             true if plan.children().is_empty() => Ok(self.annotated(plan, "it reads its source on the host")),
             true => Ok(self.plumbing(plan)),
             false => self.fallen_back(plan, &reason),

@@ -1,6 +1,7 @@
 //! Replaces DataFusion's scan of local Parquet files with ours, keeping its pruning of row groups.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::Schema;
@@ -11,6 +12,7 @@ use datafusion::datasource::physical_plan::{FileScanConfig, FileSource, ParquetS
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::object_store::local::LocalFileSystem;
+use datafusion::object_store::path::Path;
 use rayon::prelude::*;
 use warpframe_kernels::parquet::ParquetFile;
 
@@ -28,7 +30,7 @@ pub(super) struct Takeover {
     pub projection: Option<Rows>,
 }
 
-pub(super) fn scan_config(plan: &Plan) -> Option<&FileScanConfig> {
+pub(crate) fn scan_config(plan: &Plan) -> Option<&FileScanConfig> {
     plan.downcast_ref::<DataSourceExec>()?.data_source().downcast_ref()
 }
 
@@ -45,6 +47,20 @@ pub(crate) fn distinct_files(config: &FileScanConfig) -> Vec<&PartitionedFile> {
     let mut seen = HashSet::new();
     let all = config.file_groups.iter().flat_map(|group| group.iter());
     all.filter(|file| seen.insert(file.path())).collect()
+}
+
+/// Which bytes of each file the scan has, if they are consecutive. On a worker they may be only some.
+fn byte_ranges(config: &FileScanConfig) -> Option<HashMap<&Path, Range<i64>>> {
+    let mut pieces = Vec::from_iter(config.file_groups.iter().flat_map(|group| group.iter()).map(|file| {
+        let (start, end) = file.range();
+        (file.path(), start as i64..if end < file.object_meta.size { end as i64 } else { i64::MAX })
+    }));
+    pieces.sort_by_key(|(path, bytes)| (*path, bytes.start));
+    let joined = |own: &[(_, Range<i64>)]| {
+        let is_whole = own.windows(2).all(|pair| pair[0].1.end == pair[1].1.start);
+        is_whole.then(|| (own[0].0, own[0].1.start..own[own.len() - 1].1.end))
+    };
+    pieces.chunk_by(|a, b| a.0 == b.0).map(joined).collect()
 }
 
 /// `wanted` says that the rows go to the GPU or to learning. Other scans are taken over only where
@@ -66,7 +82,9 @@ pub(super) fn take_over(plan: &Plan, wanted: bool, options: &ConfigOptions) -> R
         && (files.len() == 1 || plan.properties().output_ordering().is_none())
         && !(filters_itself && source.filter().is_some())
         && parquet.coerce_int96.is_none();
-    let Some(exprs) = source.projection().filter(|_| worthwhile && ordinary) else {
+    let Some((exprs, ranges)) =
+        source.projection().filter(|_| worthwhile && ordinary).and_then(|own| Some((own, byte_ranges(config)?)))
+    else {
         return Ok(None);
     };
 
@@ -88,15 +106,15 @@ pub(super) fn take_over(plan: &Plan, wanted: bool, options: &ConfigOptions) -> R
         };
         ParquetFile::with_footer(path, known)
             .and_then(|file| file.viewed_as(table.file_schema()))
-            .map(Arc::new)
+            .map(|opened| (Arc::new(opened), ranges[file.path()].clone()))
             .map_err(external)
     };
-    let opened: Vec<Arc<ParquetFile>> = files.par_iter().map(open).collect::<Result<_>>()?;
-    if !opened.iter().all(|file| has_same_nesting(file, &schema)) {
+    let opened: Vec<_> = files.par_iter().map(open).collect::<Result<_>>()?;
+    if !opened.iter().all(|(file, _)| has_same_nesting(file, &schema)) {
         return Ok(None);
     }
 
-    if !wanted && opened.iter().map(|file| file.footer().num_row_groups()).sum::<usize>() >= threads {
+    if !wanted && opened.iter().map(|(file, _)| file.footer().num_row_groups()).sum::<usize>() >= threads {
         return Ok(None);
     }
     let is_plain = *schema == *plan.schema() && projection.keeps_columns(&columns);

@@ -47,7 +47,7 @@ impl Served {
     }
 
     async fn client(&self) -> Client {
-        Client(FlightSqlServiceClient::new(channel(self.address).await))
+        Client::of(self.address).await
     }
 }
 
@@ -56,7 +56,7 @@ async fn channel(address: impl std::fmt::Display) -> Channel {
 }
 
 #[derive(Clone)]
-struct Client(FlightSqlServiceClient<Channel>);
+pub struct Client(FlightSqlServiceClient<Channel>);
 
 fn status_of(error: FlightError) -> Status {
     match error {
@@ -66,6 +66,10 @@ fn status_of(error: FlightError) -> Status {
 }
 
 impl Client {
+    pub async fn of(address: impl std::fmt::Display) -> Client {
+        Client(FlightSqlServiceClient::new(channel(address).await))
+    }
+
     async fn info(&mut self, sql: &str) -> Result<FlightInfo, Status> {
         self.0.execute(sql.into(), None).await.map_err(status_of)
     }
@@ -85,7 +89,7 @@ impl Client {
         self.fetch(&info).await
     }
 
-    async fn run(&mut self, sql: &str) -> Vec<String> {
+    pub async fn run(&mut self, sql: &str) -> Vec<String> {
         let batches = self.attempt(sql).await.unwrap_or_else(|status| panic!("{status}\nin: {sql}"));
         batches.iter().flat_map(texts).flatten().collect()
     }

@@ -15,7 +15,13 @@ const PREFETCHED_ROWS: usize = 24;
 
 type Sums = [[i64; 2]; BINS];
 
-fn combine(sums: &mut [Sums], other: &[Sums], sign: i64) {
+/// `sums` are one feature's, and `more` has a number for each channel.
+#[inline(always)]
+pub fn add_to_bin(sums: &mut [Sums], bin: usize, more: &[i64]) {
+    more.iter().enumerate().for_each(|(channel, more)| sums[channel / 2][bin % BINS][channel % 2] += more);
+}
+
+pub fn combine(sums: &mut [Sums], other: &[Sums], sign: i64) {
     for (sum, x) in sums.as_flattened_mut().as_flattened_mut().iter_mut().zip(other.as_flattened().as_flattened()) {
         *sum += if sign < 0 { -x } else { *x };
     }

@@ -8,11 +8,15 @@ use arrow::array::ArrayRef;
 use num_traits::Float;
 use rayon::prelude::*;
 
-use super::ready;
+pub(super) use histograms::{add_to_bin, combine};
+pub(super) use splits::{Evidence, Unslotted};
+
+use super::spread::Tally;
 use super::{
-    BINS, BinNode, Binning, Capacity, Level, Loss, MISSING_BIN, Measures, ResidualCount, Row, Split, Splits, TreeRows,
-    TreeStart,
+    BINS, BinNode, BinnedRows, Capacity, Level, Loss, MISSING_BIN, Measures, ResidualCount, Row, Split, Splits,
+    TreeRows, TreeStart,
 };
+use super::{TreePart, ready};
 use crate::column::Batch;
 use crate::memory::Claim;
 use crate::program::cpu::Evaluator;
@@ -29,7 +33,7 @@ const HISTOGRAM_BYTES: usize = 512 << 20;
 const FEW_ROWS: usize = 256;
 
 /// For each feature and each pair of channels, the sums of each bin.
-type Histogram = Vec<[[i64; 2]; BINS]>;
+pub(super) type Histogram = Vec<[[i64; 2]; BINS]>;
 
 pub(super) struct HostRows {
     /// A row's bins lie together, for the histograms.
@@ -52,9 +56,13 @@ pub(super) struct HostRows {
     _claim: Option<Claim>,
 }
 
-pub(super) fn sorted_values(runtime: &Runtime, program: &Program, batches: &[Batch]) -> Result<Vec<Vec<f64>>> {
-    let parts: Vec<Vec<ArrayRef>> =
-        batches.par_iter().map(|batch| program.run(runtime, batch)?.arrays()).collect::<Result<_>>()?;
+pub(super) fn capacity(features: usize, channels: usize, rows: usize) -> Capacity {
+    let slot_bytes = features * channels.div_ceil(2) * size_of::<[[i64; 2]; BINS]>();
+    Capacity { slots: (HISTOGRAM_BYTES.min((rows * features).max(64 << 20)) / slot_bytes).max(1), few_rows: FEW_ROWS }
+}
+
+/// `parts` have the program's outputs.
+pub(super) fn sorted_values(program: &Program, parts: &[Vec<ArrayRef>]) -> Vec<Vec<f64>> {
     let sorted = |feature: usize| {
         let mut values: Vec<f64> = with_real!(program.output_type(feature), T => {
             parts.iter().flat_map(|part| T::slice(&part[feature])).map(|&x| Into::<f64>::into(x)).filter(|x| !x.is_nan()).collect()
@@ -62,7 +70,7 @@ pub(super) fn sorted_values(runtime: &Runtime, program: &Program, batches: &[Bat
         values.sort_unstable_by(f64::total_cmp);
         values
     };
-    Ok((0..program.outputs.len()).into_par_iter().map(sorted).collect())
+    (0..program.outputs.len()).into_par_iter().map(sorted).collect()
 }
 
 /// `cuts` ends with infinities. Several searches go in step, so that none waits for its loads.
@@ -84,16 +92,15 @@ fn find_bins<T: Real>(values: &[T], cuts: &[T; BINS], bins: &mut [u8]) {
 
 impl HostRows {
     pub fn new(
-        binning: &Binning,
+        binning @ BinnedRows { programs, .. }: &BinnedRows,
         runtime: &Runtime,
-        programs: &[Program; 2],
         (batches, claim): (Vec<Batch>, Option<Claim>),
         watch: &Watch,
     ) -> Result<HostRows> {
-        let (rows, width) = (batches.iter().map(|batch| batch.rows).sum(), binning.features.len());
+        let (rows, width) = (batches.iter().map(|batch| batch.rows).sum(), binning.cuts.len());
         let stride = width.next_multiple_of(GROUP);
         let (mut bins, mut columns) = (vec![0; rows * stride], Vec::from_iter((0..width).map(|_| vec![0; rows])));
-        let (mut targets, mut weights) = (vec![0.0; rows], vec![0.0; if binning.weight.is_some() { rows } else { 0 }]);
+        let (mut targets, mut weights) = (vec![0.0; rows], vec![0.0; if binning.has_weights() { rows } else { 0 }]);
 
         // Each block has its own part of every array, and a batch is freed with its last block.
         let (mut blocks, mut rest) = (Vec::new(), (&mut bins[..], &mut targets[..], &mut weights[..]));
@@ -154,6 +161,10 @@ impl HostRows {
         })
     }
 
+    fn evidence(&self) -> Evidence<'_> {
+        Evidence { channels: self.channels, slots: &self.slots, unslotted: Unslotted::Rows(self) }
+    }
+
     fn pairs(&self) -> usize {
         self.channels.div_ceil(2)
     }
@@ -210,8 +221,7 @@ fn gather(parts: Vec<&[Row]>, mut list: &mut [Row]) {
 
 impl TreeRows for HostRows {
     fn capacity(&self) -> Capacity {
-        let slot_bytes = self.stride * self.pairs() * size_of::<[[i64; 2]; BINS]>();
-        Capacity { slots: (HISTOGRAM_BYTES.min(self.bins.len().max(64 << 20)) / slot_bytes).max(1), few_rows: FEW_ROWS }
+        capacity(self.stride, self.channels, self.targets.len())
     }
 
     fn advance(&mut self, tree: &[BinNode], margin: usize) -> Result<()> {
@@ -230,7 +240,7 @@ impl TreeRows for HostRows {
 
     fn grow(&mut self, level: &Level) -> Result<Splits> {
         self.build_histograms(level);
-        let mut found = self.find_splits(level);
+        let mut found = self.evidence().find_splits(level, &level.nodes);
         if level.moves_rows {
             self.move_rows(level, &mut found.splits);
         }
@@ -239,5 +249,21 @@ impl TreeRows for HostRows {
 
     fn count_residuals(&mut self, count: &ResidualCount) -> Result<Vec<u64>> {
         Ok(self.weigh_residuals(count))
+    }
+}
+
+impl TreePart for HostRows {
+    fn features(&self) -> usize {
+        self.columns.len()
+    }
+
+    fn tally(&mut self, level: &Level) -> Result<Tally> {
+        self.build_histograms(level);
+        Ok(self.evidence().tally(level))
+    }
+
+    fn divide(&mut self, level: &Level, splits: &mut [Split]) -> Result<()> {
+        self.move_rows(level, splits);
+        Ok(())
     }
 }

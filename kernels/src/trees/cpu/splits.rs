@@ -5,14 +5,30 @@ use bytemuck::Zeroable;
 use rayon::prelude::*;
 use wide::i8x16;
 
-use super::{GROUP, HostRows};
+use super::{GROUP, Histogram, HostRows, add_to_bin};
 use crate::simd::vectorized;
+use crate::trees::spread::{Tallies, Tally};
 use crate::trees::{BINS, Level, MISSING_BIN, NONE, OpenNode, Split, SplitRule, Splits};
 
 /// A task should be worth handing to another thread: about this many bins or rows.
 const LEAST_TASK_WORK: usize = 4096;
 
 type Sums = [[i64; 2]; BINS];
+
+/// What is known of a level's nodes.
+#[derive(Clone, Copy)]
+pub(in crate::trees) struct Evidence<'a> {
+    pub channels: usize,
+    pub slots: &'a [Histogram],
+    pub unslotted: Unslotted<'a>,
+}
+
+/// Where the sums of a node without a histogram come from.
+#[derive(Clone, Copy)]
+pub(in crate::trees) enum Unslotted<'a> {
+    Rows(&'a HostRows),
+    Tallied(&'a Tallies),
+}
 
 #[derive(Clone, Copy)]
 struct Candidate {
@@ -26,7 +42,7 @@ struct Candidate {
 
 /// One feature of one node.
 struct Scan<'a> {
-    rows: &'a HostRows,
+    known: Evidence<'a>,
     level: &'a Level,
     /// For a node without a histogram. It is all zeros but for the bins that are `touched`.
     counted: Vec<Sums>,
@@ -55,11 +71,11 @@ fn entropy_term(sum: f64) -> f64 {
 }
 
 impl<'a> Scan<'a> {
-    fn new(rows: &'a HostRows, level: &'a Level) -> Scan<'a> {
-        let zeros = vec![[[0; 2]; BINS]; rows.pairs()];
-        let (order, missing) = (Vec::with_capacity(BINS), vec![[0; 2]; rows.pairs()]);
+    fn new(known: Evidence<'a>, level: &'a Level) -> Scan<'a> {
+        let zeros = vec![[[0; 2]; BINS]; known.channels.div_ceil(2)];
+        let (order, missing) = (Vec::with_capacity(BINS), vec![[0; 2]; zeros.len()]);
         Scan {
-            rows,
+            known,
             level,
             counted: zeros.clone(),
             touched: [0; 4],
@@ -86,8 +102,8 @@ impl<'a> Scan<'a> {
         self.touched.into_iter().enumerate().flat_map(bits)
     }
 
-    fn gather(&mut self, node: &OpenNode, group: usize) {
-        let (rows, before) = (self.rows, self.at_hand.replace((node.rows.begin, group)));
+    fn gather(&mut self, rows: &HostRows, node: &OpenNode, group: usize) {
+        let before = self.at_hand.replace((node.rows.begin, group));
         let list = &rows.list[node.rows.begin as usize..node.rows.end as usize];
         if before.is_none_or(|(begin, _)| begin != node.rows.begin) {
             self.addends.clear();
@@ -103,16 +119,26 @@ impl<'a> Scan<'a> {
         }
     }
 
-    fn count(&mut self, node: &OpenNode, feature: usize) {
-        self.gather(node, feature / GROUP);
+    fn count(&mut self, node: &OpenNode, attempt: usize, feature: usize) {
         self.touched_bins().for_each(|bin| self.counted.iter_mut().for_each(|sums| sums[bin] = [0; 2]));
         // Bytes, since setting bits would make each row wait for the last.
         let mut is_touched = [0i8; BINS];
-        for (bins, &(channel, [weight, addend])) in self.gathered.iter().zip(&self.addends) {
-            let bin = usize::from(bins[feature % GROUP]);
-            is_touched[bin] = -1;
-            self.counted[0][bin][0] += weight;
-            self.counted[channel / 2][bin][channel % 2] += addend;
+        match self.known.unslotted {
+            Unslotted::Rows(rows) => {
+                self.gather(rows, node, feature / GROUP);
+                for (bins, &(channel, [weight, addend])) in self.gathered.iter().zip(&self.addends) {
+                    let bin = usize::from(bins[feature % GROUP]);
+                    is_touched[bin] = -1;
+                    self.counted[0][bin][0] += weight;
+                    self.counted[channel / 2][bin][channel % 2] += addend;
+                }
+            }
+            Unslotted::Tallied(tallies) => {
+                for (bin, more) in tallies.of(node.rows, attempt) {
+                    is_touched[bin] = -1;
+                    add_to_bin(&mut self.counted, bin, more);
+                }
+            }
         }
         let masks = bytemuck::cast::<_, [i8x16; BINS / 16]>(is_touched).map(|bytes| bytes.to_bitmask() as u16);
         self.touched = std::array::from_fn(|word| {
@@ -120,11 +146,11 @@ impl<'a> Scan<'a> {
         });
     }
 
-    /// Sets the order and the running sums.
+    /// Sets the order to the bins that have rows. Returns their sums, unless those are `counted`.
     #[inline(always)]
-    fn prepare(&mut self, node: &OpenNode, attempt: usize) {
-        let ((feature, is_categorical), pairs) = (self.feature(node, attempt), self.rows.pairs());
-        let histogram = self.rows.slots.get(node.rows.slot as usize).map(|all| &all[feature * pairs..][..pairs]);
+    fn find_bins(&mut self, node: &OpenNode, attempt: usize) -> Option<&'a [Sums]> {
+        let (feature, pairs) = (self.feature(node, attempt).0, self.counted.len());
+        let histogram = self.known.slots.get(node.rows.slot as usize).map(|all| &all[feature * pairs..][..pairs]);
         self.order.clear();
         match histogram {
             Some(sums) => {
@@ -136,10 +162,26 @@ impl<'a> Scan<'a> {
                 self.order.extend_from_slice(&order[..count]);
             }
             None => {
-                self.count(node, feature);
+                self.count(node, attempt, feature);
                 self.touched_bins().for_each(|bin| self.order.push(bin as u8));
             }
         }
+        histogram
+    }
+
+    fn tally(&mut self, node: &OpenNode, attempt: usize, tally: &mut Tally) {
+        let sums = self.find_bins(node, attempt).unwrap_or(&self.counted);
+        tally.lengths.push(self.order.len() as u16);
+        tally.bins.extend(&self.order);
+        for &bin in &self.order {
+            tally.sums.extend((0..self.known.channels).map(|channel| sums[channel / 2][usize::from(bin)][channel % 2]));
+        }
+    }
+
+    /// Sets the order and the running sums.
+    #[inline(always)]
+    fn prepare(&mut self, node: &OpenNode, attempt: usize) {
+        let (histogram, is_categorical) = (self.find_bins(node, attempt), self.feature(node, attempt).1);
         let (sums, channel) = (histogram.unwrap_or(&self.counted), node.order_channel as usize);
         let has_missing = !is_categorical && self.order.pop_if(|last| usize::from(*last) == MISSING_BIN).is_some();
         if is_categorical {
@@ -172,7 +214,7 @@ impl<'a> Scan<'a> {
         for missing_goes_left in [false, true].into_iter().take(1 + usize::from(self.missing[0][0] > 0)) {
             let start = |channel: usize| i64::from(missing_goes_left) * self.missing[channel / 2][channel % 2];
             let mut own = 0.0;
-            for channel in 1..self.rows.channels {
+            for channel in 1..self.known.channels {
                 let (start, total, [lefts, rights]) = (start(channel), self.total(channel) as f64, &mut self.scores);
                 let places = lefts.iter_mut().zip(rights).zip(&self.running[channel / 2][..count]);
                 #[inline(always)]
@@ -229,7 +271,7 @@ impl<'a> Scan<'a> {
     /// Bins without rows go with the heavier side, but for those between numbers, which part midway.
     fn describe(&mut self, node: &OpenNode, best: Option<Candidate>, split: &mut Split, sums: &mut [i64]) {
         self.prepare(node, best.map_or(0, |best| best.attempt));
-        let (lefts, totals) = sums.split_at_mut(self.rows.channels);
+        let (lefts, totals) = sums.split_at_mut(self.known.channels);
         totals.iter_mut().enumerate().for_each(|(channel, total)| *total = self.total(channel));
         let Some(Candidate { gain, attempt, missing_goes_left, position }) = best else { return split.feature = NONE };
         for (channel, left) in lefts.iter_mut().enumerate() {
@@ -264,10 +306,23 @@ impl<'a> Scan<'a> {
     }
 }
 
-impl HostRows {
-    pub(super) fn find_splits(&self, level: &Level) -> Splits {
-        let (mut splits, mut sums) =
-            (vec![Split::zeroed(); level.nodes.len()], vec![0; level.nodes.len() * 2 * self.channels]);
+impl Evidence<'_> {
+    pub(super) fn tally(self, level: &Level) -> Tally {
+        let runs = level.nodes.par_iter().fold(
+            || (Scan::new(self, level), Tally::default()),
+            |(mut scan, mut tally), node| {
+                (0..node.features as usize).for_each(|attempt| scan.tally(node, attempt, &mut tally));
+                (scan, tally)
+            },
+        );
+        let mut all = Tally::default();
+        Vec::from_par_iter(runs.map(|run| run.1)).iter().for_each(|run| all.append(run));
+        all
+    }
+
+    /// For some of the level's nodes.
+    pub fn find_splits(self, level: &Level, nodes: &[OpenNode]) -> Splits {
+        let (mut splits, mut sums) = (vec![Split::zeroed(); nodes.len()], vec![0; nodes.len() * 2 * self.channels]);
         let best_of = |scan: &mut Scan, node: &OpenNode, attempts: std::ops::Range<usize>| {
             let mut best = None;
             vectorized!(for attempt in attempts {
@@ -275,13 +330,12 @@ impl HostRows {
             });
             best
         };
-        let nodes = level.nodes.par_iter().zip(&mut splits).zip(sums.par_chunks_mut(2 * self.channels));
-        nodes.for_each_init(
+        nodes.par_iter().zip(&mut splits).zip(sums.par_chunks_mut(2 * self.channels)).for_each_init(
             || Scan::new(self, level),
             |scan, ((node, split), sums)| {
                 let (work, features) =
                     (if node.rows.slot == NONE { node.rows.count() } else { BINS }, node.features as usize);
-                let is_alone = level.nodes.len() < 2 * rayon::current_num_threads() || work > LEAST_TASK_WORK;
+                let is_alone = nodes.len() < 2 * rayon::current_num_threads() || work > LEAST_TASK_WORK;
                 let best = match LEAST_TASK_WORK.div_ceil(work) {
                     each if is_alone && each < features => {
                         let part = |scan: &mut Scan, part: usize| {

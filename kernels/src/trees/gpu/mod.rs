@@ -6,13 +6,13 @@ mod level;
 pub(super) use bins::sorted_values;
 
 use super::{
-    BINS, BinNode, Binning, Capacity, Level, Loss, MOST_DRAWS, Measures, ResidualCount, Row, Sampling, Splits,
+    BINS, BinNode, BinnedRows, Capacity, Level, Loss, MOST_DRAWS, Measures, ResidualCount, Row, Sampling, Splits,
     TreeRows, TreeStart,
 };
 use crate::Result;
 use crate::column::Batch;
 use crate::gpu::{Buffer, Gpu, Grid, Kernel, source};
-use crate::program::{Functions, Program};
+use crate::program::Functions;
 
 const THREADS: usize = 256;
 const LISTED_ROWS: usize = 4 * THREADS;
@@ -27,6 +27,7 @@ const LEAST_RESIDUAL_TABLES: usize = 64;
 pub(super) struct DeviceRows {
     gpu: Gpu,
     rows: usize,
+    features: usize,
     stride: usize,
     channels: usize,
     holds_out: bool,
@@ -61,19 +62,13 @@ fn slot_bytes(stride: usize, channels: usize) -> usize {
 }
 
 impl DeviceRows {
-    pub fn new(
-        binning: &Binning,
-        gpu: &Gpu,
-        functions: &dyn Functions,
-        programs: &[Program; 2],
-        batches: Vec<Batch>,
-    ) -> Result<DeviceRows> {
-        let (rows, width) = (batches.iter().map(|batch| batch.rows).sum::<usize>(), binning.features.len());
+    pub fn new(binning: &BinnedRows, gpu: &Gpu, functions: &dyn Functions, batches: Vec<Batch>) -> Result<DeviceRows> {
+        let (rows, width) = (batches.iter().map(|batch| batch.rows).sum::<usize>(), binning.cuts.len());
         let stride = width.next_multiple_of(width.next_power_of_two().clamp(8, 32));
-        let (bins, roles) = bins::fill(gpu, functions, programs, binning.cuts, batches, stride)?;
+        let (bins, roles) = bins::fill(gpu, functions, &binning.programs, &binning.cuts, batches, stride)?;
         let margins = gpu.allocate_filled(rows * binning.margins * 4, 0)?;
         let normalizers = gpu.allocate(if binning.margins > 1 { rows * 8 } else { 0 })?;
-        let weights = binning.weight.map_or(0, |_| roles.address() + 4 * rows as u64);
+        let weights = if binning.has_weights() { roles.address() + 4 * rows as u64 } else { 0 };
         let sizes = [rows, stride, binning.margins].map(|size| size as u64);
         let addresses = [bins.address(), roles.address(), weights, margins.address(), normalizers.address()];
         let data = gpu.put(&[&sizes[..], &addresses, &[binning.held_out.0, binning.held_out.1.into()]].concat())?;
@@ -83,6 +78,7 @@ impl DeviceRows {
         Ok(DeviceRows {
             gpu: gpu.clone(),
             rows,
+            features: width,
             stride,
             channels: binning.channels,
             holds_out: binning.held_out.1 > 0,

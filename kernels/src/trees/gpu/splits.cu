@@ -257,6 +257,30 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         right_rows[number] = 0;
 }
 
+// A warp lists the bins of one feature that have rows: each one's number, and then its channels.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    tally(const Level* __restrict__ shared, const u64* __restrict__ starts, u64 most_features, i64* entries) {
+    __shared__ Scratch scratch[WARPS];
+    Level level = *shared;
+    u64 warp = u64(blockIdx.x) * WARPS + warp_id(), number = warp / most_features, attempt = warp % most_features;
+    if (number >= level.node_count || attempt >= level.nodes[number].features) return;
+    Scan scan(level, level.nodes[number], attempt, scratch[warp_id()]);
+    entries += (starts[number] + attempt * min(scan.node.rows.end - scan.node.rows.begin, BINS)) * (1 + CHANNELS);
+    u32 filled[EACH];
+    for (int channel = 0; channel < CHANNELS; channel++) {
+        const i64* sums = scan.sums_of(channel);
+        int before = 0;
+#pragma unroll
+        for (int k = 0; k < EACH; k++) {
+            int bin = k * WARP + lane_id();
+            if (channel == 0) filled[k] = __ballot_sync(ALL_LANES, sums[bin] > 0);
+            i64* entry = entries + (before + __popc(filled[k] & low_bits(lane_id()))) * (1 + CHANNELS);
+            if (filled[k] >> lane_id() & 1) entry[0] = bin, entry[1 + channel] = sums[bin];
+            before += __popc(filled[k]);
+        }
+    }
+}
+
 // A block takes a tile of one node's rows, and claims room for them from both ends of the node's range. Their order
 // there is chance, which sums of integers do not notice. `tiles` has where each node's tiles start.
 extern "C" __global__ void __launch_bounds__(MOVE_THREADS)

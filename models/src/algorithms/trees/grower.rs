@@ -5,7 +5,7 @@ use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 use warpframe_kernels::program::{Branch, Forest, Test, TreeNode};
 use warpframe_kernels::trees::{
-    BinNode, Level, MISSING_BIN, Measures, NONE, NodeRows, OpenNode, Split, SplitRule, TreeRows,
+    BinNode, Level, MISSING_BIN, MOST_SPARSITY, Measures, NONE, NodeRows, OpenNode, Split, SplitRule, TreeRows,
 };
 use warpframe_kernels::watch::Watch;
 
@@ -16,8 +16,6 @@ use crate::{Error, Result};
 /// of a Float32, and makes 32-bit partial sums overflow only a few thousand times.
 const TOTAL_UNITS: f64 = (1u64 << 44) as f64;
 const LEAST_UNITS_PER_ROW: f64 = (1 << 18) as f64;
-/// A node that tries few of the features goes without a histogram up to this many times as many rows.
-const MOST_SPARSITY: usize = 16;
 /// A gain below this share of the node's own score is rounding.
 pub(super) const NOISE: f64 = 1e-13;
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType::{self, Decimal128, Float32, Float64, Int64, UInt64};
+use datafusion::arrow::datatypes::FieldRef;
 use datafusion::common::ScalarValue;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_expr::expressions::Literal;
@@ -63,7 +64,21 @@ pub(super) fn function(call: &AggregateFunctionExpr, values: &Values) -> Lowered
     Ok((function.ok_or_else(missing)?, arguments))
 }
 
-pub(super) fn lower(stage: &AggregateExec) -> Lowered<Relational> {
+/// The measures that make up DataFusion's state of a call, for another machine to merge.
+fn state_of(call: &AggregateFunctionExpr, measure: Measure) -> Lowered<Vec<Measure>> {
+    let part = |function, state: &FieldRef| Measure { function, returns: state.data_type().clone(), ..measure.clone() };
+    match (measure.function, &call.state_fields()?[..]) {
+        (Function::Count | Function::Sum | Function::Least | Function::Most, [state]) if !measure.distinct => {
+            Ok(vec![part(measure.function, state)])
+        }
+        (Function::Mean, [count, sum]) if !measure.distinct => {
+            Ok(vec![part(Function::Count, count), part(Function::Sum, sum)])
+        }
+        _ => Err(Unlowerable(format!("there is no kernel for a part of {}", call.name()))),
+    }
+}
+
+pub(super) fn lower(stage: &AggregateExec, gives_states: bool) -> Lowered<Relational> {
     let (schema, keys, mut measures) = (stage.input().schema(), stage.group_expr().expr(), Vec::new());
     if stage.group_expr().has_grouping_set() {
         return Err(Unlowerable("there is no kernel for grouping sets".into()));
@@ -82,13 +97,14 @@ pub(super) fn lower(stage: &AggregateExec) -> Lowered<Relational> {
             values.filtered(value, filter.as_ref()).map(|value| values.output(value))
         };
         let arguments = arguments.iter().map(argument).collect::<Lowered<_>>()?;
-        measures.push(Measure {
+        let measure = Measure {
             function,
             arguments,
             distinct: call.is_distinct(),
             returns: call.field().data_type().clone(),
             judge: metric.map(|judgement| Arc::new(judgement.clone()) as _),
-        });
+        };
+        measures.extend(if gives_states { state_of(call, measure)? } else { vec![measure] });
     }
     let details = format!(
         "by={}, measures={}",

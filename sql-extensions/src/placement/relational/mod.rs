@@ -3,6 +3,8 @@
 
 mod aggregate;
 mod join;
+#[cfg(feature = "cluster")]
+mod stage;
 mod window;
 
 use std::sync::Arc;
@@ -14,7 +16,7 @@ use datafusion::common::config::ConfigOptions;
 use datafusion::physical_expr::{PhysicalExpr, PhysicalSortExpr};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
-use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::aggregates::{AggregateExec, AggregateOutputMode};
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
 use datafusion::physical_plan::sorts::sort::SortExec;
@@ -23,6 +25,9 @@ use warpframe_kernels::Device;
 use warpframe_kernels::gpu::Gpu;
 use warpframe_kernels::program::{Arithmetic, Graph, NodeId, Op, Program, is_ordered};
 use warpframe_kernels::relational::{Sort, SortKey};
+
+#[cfg(feature = "cluster")]
+pub(crate) use stage::place_stage;
 
 use super::stretch::{inputs, is_row_wise};
 use super::{Placer, Plan, with_our_rules};
@@ -115,7 +120,7 @@ pub(super) fn lower(plan: &Plan) -> Option<Lowered<(Relational, Vec<Plan>)>> {
     let operator = if let Some(last) = plan.downcast_ref::<AggregateExec>() {
         let first = aggregate::first_stage(last)?;
         inputs = vec![first.input().clone()];
-        aggregate::lower(first)
+        aggregate::lower(first, last.mode().output_mode() == AggregateOutputMode::Partial)
     } else if let Some(order) = plan.downcast_ref::<SortExec>() {
         sort(order)
     } else if let Some(limit) = plan.downcast_ref::<GlobalLimitExec>() {
