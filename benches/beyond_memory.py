@@ -73,10 +73,12 @@ class BeyondMemory:
         print_row("a pass over rows on the host", *cells)
 
     def growth(self) -> None:
-        outcomes = []
+        outcomes, qualities = [], []
         for rows in (ROWS, 10 * ROWS):
             train = pipeline_sql(generated(rows, "float32"), "")[0]
-            results, times = self.ours.rows("gpu", [train, train, "SHOW DEVICES"])
+            scores = f"FROM EVALUATE(m, {generated(ROWS, 'float32')})"
+            results, times = self.ours.rows("gpu", [train, train, "SHOW DEVICES", scores])
+            qualities.append(f"{results[-1]['roc_auc']:.4f} after {times[1]:.0f} ms")
             outcomes.append((times[1], sum(row.get("memory_peak") or 0 for row in results)))
         for name, small, large in zip(("time", "peak memory"), *outcomes, strict=True):
             verdict = f"at most {MOST_GROWTH}x, " + ("met" if large <= MOST_GROWTH * small else "**missed**")
@@ -87,7 +89,7 @@ class BeyondMemory:
                 "",
                 f"{large / small:.1f}x",
                 verdict,
-                "",
+                "AUC " + "; ".join(qualities),
             )
 
     def run(self) -> None:

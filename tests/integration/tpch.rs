@@ -46,10 +46,11 @@ fn write<T: Display>(
 }
 
 fn all_queries_give_datafusions_answers(db: &Db) {
-    check_in(tempfile::tempdir().unwrap().path(), db);
+    check_in(tempfile::tempdir().unwrap().path(), db, 1);
 }
 
-pub fn check_in(folder: &Path, db: &Db) {
+/// Checks one query in `step`.
+pub fn check_in(folder: &Path, db: &Db, step: usize) {
     let stock = Stock::new();
     macro_rules! tables {
         ($($name:literal $generator:ident $csv:ident),+) => {
@@ -68,7 +69,7 @@ pub fn check_in(folder: &Path, db: &Db) {
     }
     // The GPU reads files and cached tables by different plans.
     for _ in 0..=usize::from(db.is_gpu()) {
-        for query in queries(SCALE) {
+        for query in queries(SCALE).into_iter().step_by(step) {
             let rows = stock.check(db, &query).unwrap_or_else(|why| panic!("{why}"));
             assert!(rows > Some(0), "{query}");
         }

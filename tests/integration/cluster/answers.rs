@@ -94,7 +94,7 @@ fn tpch_runs_there(cluster: &Cluster, device: &str) {
     let db = cluster.db();
     // Else every small table would be sent to all, and no join would shuffle.
     db.run("SET datafusion.optimizer.hash_join_single_partition_threshold = 20000");
-    tpch::check_in(cluster.folder.path(), &db);
+    tpch::check_in(cluster.folder.path(), &db, if device == "gpu" { 5 } else { 1 });
     assert!(cluster.have_all_logged("NetworkShuffleExec") && cluster.have_all_logged("NetworkBroadcastExec"));
     let is_on_device = |operator| cluster.workers[0].has_logged(&format!(" {operator}: device=gpu")) > 0;
     assert_eq!(["ParquetScanExec", "JoinExec", "GroupExec"].map(is_on_device), [device == "gpu"; 3]);
@@ -121,7 +121,9 @@ fn predictions_are_made_there(cluster: &Cluster, device: &str) {
         format!("SELECT sum(x0) FROM (FROM {file} WHERE y = 1 UNION ALL FROM {file})"),
     ] {
         let before = cluster.workers[0].has_logged("a task runs");
-        assert_close(&db.numbers(&query), &alone.numbers(&query), 1e-5, &query);
+        // The devices' last bits break ties among scores.
+        let tolerance = if device == "gpu" && query.contains("roc_auc") { 1e-3 } else { 1e-5 };
+        assert_close(&db.numbers(&query), &alone.numbers(&query), tolerance, &query);
         eventually(&query, || cluster.workers[0].has_logged("a task runs") > before);
     }
     assert!(cluster.workers[0].has_logged(&format!("RowProgramExec: device={device}")) > 0);

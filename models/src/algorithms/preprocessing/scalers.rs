@@ -162,6 +162,7 @@ fn robust(training: &mut Training) -> Result<Fitted> {
 }
 
 fn normalize(training: &mut Training) -> Result<Fitted> {
+    moments(training.dataset, training.features, None)?;
     let (graph, features, norm) = (&mut training.dataset.graph, training.features, training.options.text(&NORM));
     let wide = widened(graph, features);
     let mut terms = Vec::from_iter(wide.iter().map(|feature| feature.filled(graph, 0.0)));
