@@ -63,8 +63,8 @@ class BeyondMemory:
             )
 
     def pass_rate(self) -> None:
-        """From the difference between a short fit and a long one."""
-        fits = [f"EXPLAIN ANALYZE {kmeans(quoted(self.file), iterations)}" for iterations in (2, 2, 12)]
+        """From the difference between a shorter fit and a longer one, both of which pin their rows."""
+        fits = [f"EXPLAIN ANALYZE {kmeans(quoted(self.file), iterations)}" for iterations in (2, 12, 42)]
         rows, times = self.ours.rows("gpu", [self.limit, *fits])
         short, long = (metric(row["plan"], "bytes_to_device") for row in rows[1:])
         rate, bus = (long - short) / (times[3] - times[2]), bus_bytes_per_ms()

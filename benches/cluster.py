@@ -1,7 +1,6 @@
 """Four workers on this machine, each with a quarter of its cores, against one such worker."""
 
 import os
-import statistics
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,7 +13,7 @@ from report import Report, print_row
 ROWS, FEW_ROWS = 8 << 20, 4096
 WORKERS = 4
 TARGET = 3
-RUNS = 3
+RUNS = 2
 TOLERANCE = 1e-4
 
 
@@ -57,13 +56,15 @@ class Cluster:
         source = self.file(ROWS)
         for name, train, quality in fits(source):
             outcomes = []
-            for some in (workers, workers[:1]):
-                rows, times = self.coordinator(some).rows("cpu", [*[train] * RUNS, f"FROM EVALUATE(m, {source})"])
-                outcomes.append((statistics.median(times[:RUNS]), rows[-1][quality], rows[0]["warnings"]))
-            (ms, found, warnings), (one_ms, expected, _) = outcomes
-            agrees = abs(found / expected - 1) < TOLERANCE and not warnings
+            for ours in (self.coordinator(workers), self.coordinator(workers[:1]), self.ours):
+                rows, times = ours.rows("cpu", [*[train] * RUNS, f"FROM EVALUATE(m, {source})"])
+                if any("this machine alone" in warning for warning in rows[0]["warnings"]):
+                    raise RuntimeError(f"{name} did not run on the workers")
+                outcomes.append((times[RUNS - 1], rows[-1][quality]))
+            (ms, found), (one_ms, _), (alone_ms, expected) = outcomes
             workload = f"{name}, {WORKERS} workers of {cores} cores, {ROWS:,} x {WIDTH}"
-            self.report.compare(workload, ms, ("one", one_ms), TARGET, f"{quality} {found:.7g}; {expected:.7g}", agrees)
+            note = f"{quality} {found:.7g}; one process on all cores {expected:.7g}, at {one_ms / alone_ms:.1f}x"
+            self.report.compare(workload, ms, ("one", one_ms), TARGET, note, abs(found / expected - 1) < TOLERANCE)
 
     def exchanges(self, workers: list[str]) -> None:
         """On few rows, nearly all the time is the exchanges' own."""

@@ -4,6 +4,7 @@ mod compile;
 mod disk_cache;
 mod driver;
 mod memory;
+mod pinned;
 mod ring;
 
 use std::fmt;
