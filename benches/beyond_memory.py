@@ -1,6 +1,9 @@
 """Training on five times the GPU's memory limit, and how time and memory grow with the rows."""
 
+import os
 import re
+import tempfile
+import time
 from pathlib import Path
 
 import peers
@@ -22,6 +25,17 @@ def bus_bytes_per_ms() -> float:
 
     pinned = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
     return len(pinned) / peers.median_ms(pinned.cuda, 3, torch.cuda.synchronize)[0]
+
+
+def file_bytes_per_ms() -> float:
+    """Of one reader, from a new file in the folder for spills. Like a spill, it may well be in the page cache."""
+    piece, count = bytearray(os.urandom(4 << 20)), 512
+    with tempfile.TemporaryFile(buffering=0) as file:
+        for _ in range(count):
+            file.write(piece)
+        started = time.perf_counter()
+        read = sum(os.preadv(file.fileno(), [piece], at * len(piece)) for at in range(count))
+        return read / (1e3 * (time.perf_counter() - started))
 
 
 def metric(plan: str, name: str) -> float:
@@ -62,15 +76,15 @@ class BeyondMemory:
                 workload, ms, ("resident", resident_ms), None, quality, abs(found / expected - 1) < TOLERANCE
             )
 
-    def pass_rate(self) -> None:
+    def pass_rate(self, place: str, setting: str, ceiling: tuple[str, float]) -> None:
         """From the difference between a shorter fit and a longer one, both of which pin their rows."""
-        fits = [f"EXPLAIN ANALYZE {kmeans(quoted(self.file), iterations)}" for iterations in (2, 12, 42)]
-        rows, times = self.ours.rows("gpu", [self.limit, *fits])
+        fits = [f"EXPLAIN ANALYZE {kmeans(quoted(self.file), iterations)}" for iterations in (2, 12, 24)]
+        rows, times = self.ours.rows("gpu", [setting, self.limit, *fits])
         short, long = (metric(row["plan"], "bytes_to_device") for row in rows[1:])
-        rate, bus = (long - short) / (times[3] - times[2]), bus_bytes_per_ms()
-        verdict = f"{LEAST_BUS_SHARE:.0%}, " + ("met" if rate >= LEAST_BUS_SHARE * bus else "**missed**")
-        cells = [f"{rate / 1e6:.1f} GB/s", "the bus", f"{bus / 1e6:.1f} GB/s", f"{rate / bus:.0%}", verdict, ""]
-        print_row("a pass over rows on the host", *cells)
+        rate, (name, most) = (long - short) / (times[-1] - times[-2]), ceiling
+        verdict = f"{LEAST_BUS_SHARE:.0%}, " + ("met" if rate >= LEAST_BUS_SHARE * most else "**missed**")
+        cells = [f"{rate / 1e6:.1f} GB/s", name, f"{most / 1e6:.1f} GB/s", f"{rate / most:.0%}", verdict, ""]
+        print_row(f"a pass over rows on {place}", *cells)
 
     def growth(self) -> None:
         outcomes, qualities = [], []
@@ -96,5 +110,6 @@ class BeyondMemory:
         if not self.file.exists():
             self.ours.rows("gpu", [f"COPY (FROM {generated(ROWS, 'float64')}) TO {quoted(self.file)}"])
         self.same_answers()
-        self.pass_rate()
+        self.pass_rate("the host", self.limit, ("the bus", bus_bytes_per_ms()))
+        self.pass_rate("disk", "SET warpframe.memory_limit = '512MB'", ("a file", file_bytes_per_ms()))
         self.growth()

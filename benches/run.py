@@ -21,8 +21,8 @@ import numpy as np
 import peers
 import pyarrow.parquet as pq
 from beyond_memory import BeyondMemory
-from cluster import Cluster
 from data import Split
+from distributions import Distributions
 from ours import Warpframe, pipeline_sql, quoted
 from relational import Relational
 from report import Report, print_memory, print_row
@@ -30,6 +30,8 @@ from serving import Serving
 from sklearn.metrics import roc_auc_score
 from toolkit import Toolkit
 from trees import Trees
+
+from cluster import Cluster
 
 AUC_TOLERANCE = 0.001
 # For inertia, retained variance and log loss: how much worse than the peer's ours may be.
@@ -204,6 +206,16 @@ class Benchmark:
     def features(self) -> None:
         self.relational.features(self.flashlib)
 
+    def distributions(self) -> None:
+        suite = Distributions(self.ours, self.folder, self.report, "gpu")
+        for job in (suite.calibration, suite.natural, suite.weibull, suite.formula):
+            job()
+
+    def cpu_distributions(self) -> None:
+        suite = Distributions(self.ours, self.folder, self.report, "cpu")
+        for job in (suite.calibration, suite.weibull, suite.formula, suite.ngboost):
+            job()
+
     def embedded(self) -> None:
         self.serving.embedded()
 
@@ -216,8 +228,9 @@ class Benchmark:
 
 SUITES = ["gpu", "auto", "resident", "cpu", "memory", "files", "cold", "csv", "start", "trees", "cpu_trees"]
 SUITES += ["tpch", "tpch_auto", "operations", "features", "embedded", "flight", "load", "toolkit", "cpu_toolkit"]
-SUITES += ["beyond_memory", "cluster"]
+SUITES += ["beyond_memory", "cluster", "distributions", "cpu_distributions"]
 SUITES_WITHOUT_A_GPU = ["cpu", "memory", "csv", "start", "cpu_trees", "embedded", "flight", "load", "cpu_toolkit"]
+SUITES_WITHOUT_A_GPU += ["cpu_distributions"]
 
 
 def main() -> int:

@@ -98,10 +98,20 @@ def sales(rng: np.random.Generator, stores: int, weeks: int) -> pa.Table:
     return pa.table({"store": store, "week": week, "price": price, "promo": promo, "sales": rng.poisson(sold)})
 
 
+def machines(rng: np.random.Generator, rows: int) -> pa.Table:
+    """Heat shortens a life. One maker's machines fail at random, and the other's wear out."""
+    heat, maker, watched = rng.uniform(30, 90, rows).round(), rng.choice(["a", "b"], rows), rng.uniform(100, 1200, rows)
+    life = 2500 * np.exp(-heat / 40) * rng.weibull(np.where(maker == "a", 1.0, 4.0))
+    return pa.table(
+        {"heat": heat, "maker": maker, "days": np.ceil(np.minimum(life, watched)), "failed": life < watched}
+    )
+
+
 def main() -> None:
     rng = np.random.default_rng(1)
     tables = {"train": accounts(rng, 1, 2000), "test": accounts(rng, 2001, 500), "points": points(rng, 800)}
     more = {"reviews": reviews(np.random.default_rng(3), 1200), "sales": sales(np.random.default_rng(4), 40, 52)}
+    more["machines"] = machines(np.random.default_rng(6), 2000)
     for name, table in (tables | shop(np.random.default_rng(2), 300) | more).items():
         pq.write_table(table, HERE / f"{name}.parquet", use_dictionary=False, compression="zstd")
     pyarrow.csv.write_csv(customers(rng, 600), HERE / "customers.csv")

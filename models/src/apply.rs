@@ -7,10 +7,13 @@ use arrow::array::{Float64Array, Int32Array};
 use arrow::datatypes::{DataType, Fields};
 use warpframe_kernels::program::{CastMode, Comparison, Graph, NodeId, NodeMap, Op, Program};
 
+use crate::calculus::Terms;
 use crate::columns::Kind;
+use crate::family::survival;
 use crate::model::{Head, Model};
 use crate::names::{Name, as_suffix, numbered, suggestion};
 use crate::options::{self, OptionSpec, Options};
+use crate::registry::Task;
 use crate::{Result, refuse};
 
 const OUTPUT: OptionSpec = OptionSpec {
@@ -28,7 +31,18 @@ const SHAP: OptionSpec = OptionSpec {
     kind: options::Kind::Flag(false),
     about: "Add shap_base and shap_<feature>, which sum to the margin of trees or of a linear model.",
 };
-pub const PREDICT_OPTIONS: &[OptionSpec] = &[OUTPUT, THRESHOLD, SHAP];
+const QUANTILES: OptionSpec = OptionSpec::new(
+    &["quantiles"],
+    options::Kind::Shares,
+    "Add quantile_<level> for each of these levels, of a distribution or a survival time.",
+);
+const TIMES: OptionSpec = OptionSpec::new(
+    &["times"],
+    options::Kind::Sizes,
+    "Add survival_<time>, the chance of outlasting each of these times.",
+);
+pub const PREDICT_OPTIONS: &[OptionSpec] = &[OUTPUT, THRESHOLD, SHAP, QUANTILES, TIMES];
+const MOST_LEVELS: usize = 1000;
 
 #[derive(Clone, Debug)]
 pub enum Application {
@@ -174,8 +188,7 @@ impl<'a> Binding<'a> {
         if threshold.is_some() && !matches!(model.head, Head::Classifier { positive: Some(_), has_scores: false, .. }) {
             refuse!("threshold is for classifiers of two classes that give probabilities");
         }
-        let has_target = usize::from(model.head.has_target());
-        let outputs = self.bind(&model.program.outputs[..model.program.outputs.len() - has_target])?;
+        let outputs = self.bind(model.outputs().0)?;
         let (prediction, mut others): (NodeId, Vec<(String, NodeId)>) = match &model.head {
             Head::Classifier { labels, texts, positive, has_scores } => {
                 let kind = if *has_scores { "score" } else { "probability" };
@@ -199,8 +212,13 @@ impl<'a> Binding<'a> {
                 (outputs[0], each.chain([("score".into(), outputs[1])]).collect())
             }
             Head::Detector => (outputs[0], vec![("score".into(), outputs[1])]),
+            Head::Parametric { parameters, .. } => {
+                let names = numbered(parameters.iter().map(|name| format!("parameter_{}", as_suffix(name))));
+                (outputs[0], names.into_iter().zip(outputs[1..].iter().copied()).collect())
+            }
             _ => (outputs[0], Vec::new()),
         };
+        others.extend(distribution_columns(&mut self.graph, &model.head, &outputs[1..], options)?);
         if options.flag(&SHAP) {
             others.extend(model.shap_columns(&mut self.graph, outputs[0])?);
         }
@@ -210,6 +228,34 @@ impl<'a> Binding<'a> {
         let first = (output.unwrap_or("prediction".into()), prediction);
         self.append([first].into_iter().chain(others).collect(), "give the new ones another name with output => '...'")
     }
+}
+
+/// The quantiles and the chances of survival that `options` ask for.
+fn distribution_columns(
+    graph: &mut Graph,
+    head: &Head,
+    parameters: &[NodeId],
+    options: &Options,
+) -> Result<Vec<(String, NodeId)>> {
+    let (levels, times) = (options.numbers(&QUANTILES), options.numbers(&TIMES));
+    let family = match head {
+        _ if !times.is_empty() && !matches!(head.task(), Task::Survival) => refuse!("times is for weibull_boosting"),
+        Head::Parametric { family: Some(family), .. } => *family,
+        _ if levels.is_empty() => return Ok(Vec::new()),
+        _ => refuse!("quantiles is for natural_boosting and weibull_boosting"),
+    };
+    if levels.iter().any(|&level| level == 0.0 || level == 1.0) {
+        refuse!("the levels of quantiles must be strictly between 0 and 1");
+    } else if levels.len() + times.len() > MOST_LEVELS {
+        refuse!("there are {} quantiles and times, and the limit is {MOST_LEVELS}", levels.len() + times.len());
+    }
+    let terms = Terms::on(graph);
+    let (parameters, name) =
+        (terms.all(parameters), |kind: &str, at: f64| format!("{kind}_{}", as_suffix(&at.to_string())));
+    let quantiles = levels.iter().map(|&level| (name("quantile", level), family.quantile(&parameters, level).node));
+    let chances = times.iter().map(|&time| (name("survival", time), survival(&parameters, time).node));
+    let (names, nodes): (Vec<_>, Vec<_>) = quantiles.chain(chances).unzip();
+    Ok(numbered(names).into_iter().zip(nodes).collect())
 }
 
 /// Class `positive` where its probability reaches the threshold, and the other of two elsewhere.

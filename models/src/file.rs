@@ -11,7 +11,7 @@ use crate::{Error, Result, refuse};
 
 const MAGIC: &[u8; 8] = b"WARPFRM\0";
 /// Each version has only added operations, heads and optional fields.
-const FORMAT_VERSION: u32 = 3;
+const FORMAT_VERSION: u32 = 4;
 
 /// What a list of models shows. It comes first, so that the rest need not be read.
 #[derive(Debug, Serialize, Deserialize)]
@@ -99,6 +99,11 @@ impl Model {
         match (&self.head, &types[..]) {
             (Head::Transformer { names, .. }, _) => names.len() == outputs.len(),
             (Head::Clusterer | Head::Detector, [Int32, Float64]) | (Head::Regressor { .. }, [Float64, Float64]) => true,
+            (Head::Parametric { parameters, family, .. }, _) => {
+                types.iter().all(|&data_type| *data_type == Float64)
+                    && types.len() == 1 + parameters.len() + self.head.answers()
+                    && family.is_none_or(|family| *parameters == family.parameters())
+            }
             (Head::Mixture, [Int32, floats @ ..]) => {
                 floats.len() > 1 && floats.iter().all(|&data_type| *data_type == Float64)
             }

@@ -3,11 +3,13 @@
 
 mod algorithms;
 mod apply;
+mod calculus;
 mod categories;
 mod columns;
 mod design;
 mod evaluate;
 mod exchange;
+mod family;
 mod features;
 pub mod file;
 mod folds;

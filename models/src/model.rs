@@ -5,8 +5,9 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray};
 use arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
-use warpframe_kernels::program::{Constant, Program};
+use warpframe_kernels::program::{Constant, NodeId, Program};
 
+use crate::family::Family;
 use crate::names::numbered;
 use crate::registry::{Columnwise, Task};
 use crate::{Result, refuse};
@@ -45,6 +46,12 @@ pub(crate) enum Head {
     Regressor {
         target: String,
     },
+    /// Of a distribution, a survival time or, without a family, a formula.
+    Parametric {
+        target: String,
+        parameters: Vec<String>,
+        family: Option<Family>,
+    },
     Classifier {
         labels: Constant,
         texts: Vec<String>,
@@ -64,6 +71,9 @@ impl Head {
             Head::Mixture => Task::Mixture,
             Head::Detector => Task::Detector,
             Head::Regressor { .. } => Task::Regressor,
+            Head::Parametric { family: None, .. } => Task::Formula,
+            Head::Parametric { family: Some(Family::Weibull), .. } => Task::Survival,
+            Head::Parametric { .. } => Task::Distribution,
             Head::Classifier { has_scores, .. } => {
                 if *has_scores {
                     Task::MarginClassifier
@@ -75,12 +85,12 @@ impl Head {
     }
 
     pub fn target_name(&self) -> &str {
-        if let Head::Regressor { target } = self { target } else { "target" }
+        if let Head::Regressor { target } | Head::Parametric { target, .. } = self { target } else { "target" }
     }
 
-    /// Whether the program's last output is the target.
-    pub fn has_target(&self) -> bool {
-        matches!(self, Head::Regressor { .. } | Head::Classifier { .. })
+    /// How many of the program's last outputs are unknown at prediction: the target, which is last, and an event.
+    pub fn answers(&self) -> usize {
+        usize::from(self.task().is_supervised()) + usize::from(matches!(self.task(), Task::Survival))
     }
 }
 
@@ -157,9 +167,15 @@ impl Model {
         matches!(self.head, Head::Transformer { .. })
     }
 
-    /// For a model whose first input was its target, if it has one: the others.
-    pub fn inputs_after_target(&self) -> &[String] {
-        self.inputs.get(usize::from(self.head.has_target())..).unwrap_or_default()
+    /// The program's results, and its answers.
+    pub(crate) fn outputs(&self) -> (&[NodeId], &[NodeId]) {
+        self.program.outputs.split_at(self.program.outputs.len() - self.head.answers())
+    }
+
+    /// The names of the inputs but for the target and the event.
+    pub fn known_inputs(&self) -> Vec<&String> {
+        let answers = self.program.graph.columns_read(self.outputs().1);
+        self.inputs.iter().enumerate().filter(|(at, _)| !answers.contains(at)).map(|(_, name)| name).collect()
     }
 
     /// The type that an input had in training.
@@ -177,8 +193,7 @@ impl Model {
             let options: Vec<String> = step.options.iter().map(|(name, value)| format!("{name} => {value}")).collect();
             facts.push(("step", format!("{}({})", step.algorithm, options.join(", "))));
         }
-        let Program { graph, outputs } = &self.program;
-        let (results, target) = outputs.split_at(outputs.len() - usize::from(self.head.has_target()));
+        let (graph, (results, target)) = (&self.program.graph, self.outputs());
         for (property, roots) in [("input", results), ("target", target)] {
             let inputs = graph.reachable(roots, |_| false).into_iter();
             let named = |id| Some(format!("{}: {}", self.inputs[graph.column(id)?], graph.data_type(id)));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use warpframe_kernels::dataset::Dataset;
-use warpframe_kernels::program::{NodeId, NodeMap};
+use warpframe_kernels::program::{NodeId, NodeMap, Program};
 
 use crate::algorithms::{bayes, cluster, decomposition, linear, preprocessing, trees};
 use crate::columns::in_floats;
@@ -58,6 +58,9 @@ pub static ALGORITHMS: &[&Algorithm] = &[
     &bayes::CATEGORICAL_NB,
     &trees::GRADIENT_BOOSTING_CLASSIFIER,
     &trees::GRADIENT_BOOSTING_REGRESSOR,
+    &trees::natural::NATURAL_BOOSTING,
+    &trees::natural::WEIBULL_BOOSTING,
+    &trees::formula::FORMULA_BOOSTING,
     &trees::RANDOM_FOREST_CLASSIFIER,
     &trees::RANDOM_FOREST_REGRESSOR,
     &trees::DECISION_TREE_CLASSIFIER,
@@ -113,6 +116,12 @@ pub enum Task {
     Detector,
     /// The Float64 prediction.
     Regressor,
+    /// The Float64 mean, and each of the distribution's parameters.
+    Distribution,
+    /// The same with the median for the mean; and then the event, as a Float64.
+    Survival,
+    /// The Float64 value of a formula, and each of its parameters.
+    Formula,
     /// Each class's Float64 probability, then the Int32 number of the likeliest.
     Classifier,
     /// The same with scores in the place of probabilities. Of two classes, the negative one's is 0.
@@ -128,9 +137,13 @@ impl Task {
         matches!(self, Task::Classifier | Task::MarginClassifier)
     }
 
+    pub fn is_regressor(self) -> bool {
+        matches!(self, Task::Regressor | Task::Distribution | Task::Survival | Task::Formula)
+    }
+
     /// Whether it predicts a target.
     pub fn is_supervised(self) -> bool {
-        self.is_classifier() || matches!(self, Task::Regressor)
+        self.is_classifier() || self.is_regressor()
     }
 
     pub fn name(self) -> &'static str {
@@ -138,7 +151,7 @@ impl Task {
             Task::Columnwise(_) | Task::Projection(_) => "transformer",
             Task::Clusterer | Task::Mixture => "clusterer",
             Task::Detector => "detector",
-            Task::Regressor => "regressor",
+            Task::Regressor | Task::Distribution | Task::Survival | Task::Formula => "regressor",
             Task::Classifier | Task::MarginClassifier => "classifier",
         }
     }
@@ -186,6 +199,10 @@ impl Algorithm {
 pub struct Call {
     pub algorithm: &'static Algorithm,
     pub options: Options,
+    /// The SQL layer finds these in [`Call::written_formula`].
+    pub formula_columns: Vec<Name>,
+    /// And makes this of it. It reads the parameters and then those columns, and gives its value and then those inputs.
+    pub formula: Option<Arc<Program>>,
 }
 
 impl Call {
@@ -195,7 +212,20 @@ impl Call {
             refuse!("there is no algorithm \"{name}\"{}", suggestion(name, names));
         };
         let options = Options::check_with_searches(algorithm.name(), algorithm.options, options)?;
-        Ok(Call { algorithm, options })
+        Ok(Call { algorithm, options, formula_columns: Vec::new(), formula: None })
+    }
+
+    /// The text of its formula, if it has one, and the names of the parameters.
+    pub fn written_formula(&self) -> Result<Option<(String, Vec<String>)>> {
+        if !matches!(self.algorithm.task, Task::Formula) {
+            return Ok(None);
+        }
+        let names = trees::formula::unknowns(&self.options)?.into_iter().map(|unknown| unknown.name).collect();
+        Ok(self.options.text(&trees::formula::FORMULA).map(|text| (text, names)))
+    }
+
+    pub fn event(&self) -> Option<Name> {
+        self.options.text(&trees::natural::EVENT).map(Name::bare)
     }
 
     /// The columns that the options give a role, which earlier transformers must leave alone.
@@ -220,6 +250,9 @@ pub(crate) struct Training<'a> {
     pub categories: &'a [Option<usize>],
     pub sparse: &'a [SparseFeature],
     pub raw: &'a [Source],
+    /// The event's column, or the formula's columns.
+    pub given: &'a [Source],
+    pub formula: Option<&'a Program>,
     pub target: Option<&'a Target>,
     pub weight: Option<NodeId>,
     pub warnings: &'a mut Vec<String>,

@@ -80,10 +80,15 @@ impl Model {
                 sparse.column
             );
         }
-        let found = margins_of(graph, output)
-            .filter(|_| !matches!(self.head, Head::Clusterer | Head::Mixture))
-            .cloned()
-            .zip(self.steps.last());
+        let margins = match self.head {
+            Head::Clusterer | Head::Mixture => None,
+            Head::Parametric { .. } => {
+                let nodes = graph.reachable(&[output], |_| false).into_iter().map(|id| &graph[id]);
+                nodes.rev().find(|node| matches!(node.op, Op::Forest(_)))
+            }
+            _ => margins_of(graph, output),
+        };
+        let found = margins.cloned().zip(self.steps.last());
         let Some((Node { op, args, .. }, step)) = found.filter(|(node, step)| node.args.len() == step.features.len())
         else {
             refuse!("shap explains trees and linear models, and not {}", self.algorithm);
@@ -93,6 +98,9 @@ impl Model {
                 (texts.iter().map(|text| format!("_{}", as_suffix(text))).collect(), None)
             }
             Head::Classifier { positive, .. } => (vec![String::new()], *positive),
+            Head::Parametric { parameters, .. } => {
+                (parameters.iter().map(|name| format!("_{}", as_suffix(name))).collect(), None)
+            }
             _ => (vec![String::new()], None),
         };
         let mut columns = Vec::new();

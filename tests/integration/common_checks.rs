@@ -69,6 +69,8 @@ pub fn train(algorithm: &Algorithm, weighted: bool, source: &str) -> String {
         "random_forest_classifier" | "random_forest_regressor" => "n_estimators => 2, max_depth => 4",
         "decision_tree_classifier" | "decision_tree_regressor" => "max_depth => 5",
         "isolation_forest" => "n_estimators => 5",
+        "natural_boosting" | "weibull_boosting" => "n_estimators => 2",
+        "formula_boosting" => "n_estimators => 2, formula => 'a + b * x1', init => {a: 0, b: 0}",
         _ => "",
     };
     let target = if algorithm.task.is_supervised() { "TARGET y" } else { "" };
@@ -79,7 +81,7 @@ pub fn train(algorithm: &Algorithm, weighted: bool, source: &str) -> String {
             "|> EXTEND CASE WHEN x0 > 20 THEN 'big red fox' WHEN x1 > 20 THEN 'red hen' ELSE 'Fox and fox' END AS words",
         ),
         _ if reads_counts(algorithm) => ("EXCLUDE (y, w)", "|> CALL min_max_scaler(clip => true)"),
-        "gamma_regressor" => ("EXCLUDE (y, w)", "|> SET y = y + 1"),
+        "gamma_regressor" | "weibull_boosting" => ("EXCLUDE (y, w)", "|> SET y = y + 1"),
         _ => ("EXCLUDE (y, w)", ""),
     };
     format!("TRAIN {}({options}) INTO m {target} {weight} {features} FROM {source} {steps}", algorithm.name())
@@ -100,7 +102,7 @@ pub fn apply(algorithm: &Algorithm, source: &str) -> String {
         (Task::Projection(_), _) => "rp1, rp2",
         (Task::Clusterer, _) => "prediction, distance",
         (Task::Detector | Task::Mixture, _) => "prediction, score",
-        (Task::Regressor, _) => "prediction",
+        (Task::Regressor | Task::Distribution | Task::Survival | Task::Formula, _) => "prediction",
         (Task::Classifier, _) => "probability_0, probability_1",
         (Task::MarginClassifier, _) => "prediction",
     };

@@ -7,6 +7,7 @@ mod command;
 mod common_checks;
 mod corpus;
 mod csv;
+mod distributions;
 mod exchange;
 mod expressions;
 mod files;

@@ -26,13 +26,16 @@ fn examples_give_good_models(db: &Db) {
     assert!(last_row("messy", "")["score"].as_f64().unwrap() > 0.8);
     assert!(last_row("reviews", "")["accuracy"].as_f64().unwrap() > 0.85);
     assert!(last_row("stores", "")["r2"].as_f64().unwrap() > 0.9);
+    assert!(last_row("intervals", "")["covered"].as_f64().unwrap() > 0.85);
+    assert!(last_row("survival", "")["concordance"].as_f64().unwrap() > 0.65);
+    assert!(last_row("elasticity", "")["r2"].as_f64().unwrap() > 0.9);
     assert_eq!(
         std::fs::read_dir("examples")
             .unwrap()
             .flatten()
             .filter(|e| e.path().extension().is_some_and(|x| x == "sql"))
             .count(),
-        8
+        11
     );
 }
 

@@ -15,7 +15,7 @@ fn fixtures() -> Vec<PathBuf> {
     let mut files: Vec<PathBuf> = versions.flatten().flatten().map(|entry| entry.path()).collect();
     files.retain(|path| path.extension().is_some_and(|extension| extension == "wfm"));
     files.sort();
-    assert!(files.len() >= 13);
+    assert!(files.len() >= 16);
     files
 }
 

@@ -33,6 +33,7 @@ from cases import (
     weight,
     x,
 )
+from distributions import distributions
 from sklearn import metrics, tree
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
@@ -214,6 +215,7 @@ def main() -> None:
         single_trees,
         boosted_trees,
         *toolkit.ALL,
+        distributions,
     ):
         add_cases()
     (HERE / "expected.json").write_text("[\n" + ",\n".join(map(json.dumps, cases)) + "\n]\n")

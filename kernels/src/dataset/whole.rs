@@ -45,7 +45,12 @@ impl Shards {
     }
 
     /// A program's outputs in all rows, on the device, and the claim on `row_bytes` for each row.
-    fn joined(&mut self, program: &Program, purpose: &'static str, row_bytes: usize) -> Result<(Batch, Option<Claim>)> {
+    pub(crate) fn joined(
+        &mut self,
+        program: &Program,
+        purpose: &'static str,
+        row_bytes: usize,
+    ) -> Result<(Batch, Option<Claim>)> {
         let claim = self.make_room(purpose, self.rows() * row_bytes)?;
         if self.list.is_empty() {
             return Ok((Batch::of_arrays(0, join(program, &[])?), claim));

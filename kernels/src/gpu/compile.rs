@@ -15,7 +15,8 @@ use super::driver::{Handle, cuda};
 use crate::{Error, Result};
 
 /// What a `.cu` file may `#include`, besides "generated.cuh".
-const HEADERS: [(&str, &str); 14] = [
+const HEADERS: [(&str, &str); 15] = [
+    ("special.cuh", include_str!("../program/codegen/special.cuh")),
     ("curves.cuh", include_str!("../program/codegen/curves.cuh")),
     ("list.cuh", include_str!("../column/list.cuh")),
     ("lists.cuh", include_str!("../program/codegen/lists.cuh")),

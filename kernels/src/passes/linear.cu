@@ -115,7 +115,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             if (only_shares) continue;
             for (int at = threadIdx.x; at < padded * TILE_ROWS; at += THREADS) {
                 Real margin = 0;
-                for (int from = 0; from < SPLITS; from++) margin += shares[(first * SPLITS + from * TILE_ROWS) * padded + at];
+                for (int from = 0; from < SPLITS; from++)
+                    margin += shares[(first * SPLITS + from * TILE_ROWS) * padded + at];
                 residuals[at] = margin;
             }
             __syncthreads();

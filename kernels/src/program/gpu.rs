@@ -8,11 +8,11 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, FieldRef};
 
 use super::codegen::{Words, expression};
-use super::loader::Loader;
+use super::loader::{Loader, ResidentProgram};
 use super::{Functions, Graph, NodeId, NodeMap, Op, Program, cpu, is_plain};
 use crate::column::lists::{elements_of, interleaved};
 use crate::column::{Batch, Column, DeviceColumn, device_bits, is_viewed};
-use crate::gpu::{Buffer, Gpu, Grid, source};
+use crate::gpu::{Buffer, Gpu, Grid, Kernel, source};
 use crate::sparse::one_hot_on_gpu;
 use crate::{Error, Result};
 
@@ -225,15 +225,59 @@ impl<'a> Run<'a> {
     }
 }
 
+/// Columns for a loader's outputs, and the launch that fills them.
+struct Writing {
+    columns: Vec<DeviceColumn>,
+    /// Of each column's values and validity.
+    addresses: Buffer,
+    kernel: Kernel,
+    grid: Grid,
+}
+
+impl Writing {
+    fn new(gpu: &Gpu, outputs: &Loader) -> Result<Writing> {
+        let rows = outputs.rows();
+        let columns: Vec<DeviceColumn> = (outputs.types())
+            .map(|(data_type, nullable)| DeviceColumn::allocate(gpu, data_type, rows, nullable))
+            .collect::<Result<_>>()?;
+        let addresses: Vec<[u64; 2]> = columns.iter().map(DeviceColumn::addresses).collect();
+        Ok(Writing {
+            addresses: gpu.put(addresses.as_flattened())?,
+            kernel: outputs.kernel(source!("rows.cu"), "", c"write_rows")?,
+            grid: Grid::new(rows.div_ceil(BLOCK_ROWS) * columns.len(), THREADS),
+            columns,
+        })
+    }
+}
+
+/// A program of floats that runs again and again, as its inputs change in place. No barrier may read those that do. It
+/// waits for nothing, and where a row fails it gives what the hardware does.
+pub(crate) struct Repeated {
+    program: ResidentProgram,
+    writing: Writing,
+    rows: usize,
+}
+
+impl Repeated {
+    pub fn new(gpu: &Gpu, functions: &dyn Functions, program: &Program, batch: &Batch) -> Result<Repeated> {
+        let outputs = Loader::new(gpu, functions, program, batch)?;
+        Ok(Repeated { writing: Writing::new(gpu, &outputs)?, program: outputs.into_resident()?, rows: batch.rows })
+    }
+
+    /// Where the addresses of each output's values and validity are.
+    pub fn outputs(&self) -> u64 {
+        self.writing.addresses.address()
+    }
+
+    pub fn run(&self, gpu: &Gpu) -> Result<()> {
+        let arguments = [self.program.words.address(), self.rows as u64, self.outputs()];
+        // SAFETY: the program keeps its inputs, and each output has its column.
+        unsafe { gpu.launch(self.writing.kernel, self.writing.grid, &arguments) }
+    }
+}
+
 fn write_rows(gpu: &Gpu, outputs: &Loader) -> Result<Vec<Column>> {
-    let rows = outputs.rows();
-    let mut columns: Vec<DeviceColumn> = (outputs.types())
-        .map(|(data_type, nullable)| DeviceColumn::allocate(gpu, data_type, rows, nullable))
-        .collect::<Result<_>>()?;
-    let addresses: Vec<[u64; 2]> = columns.iter().map(DeviceColumn::addresses).collect();
-    let addresses = gpu.put(addresses.as_flattened())?;
-    let kernel = outputs.kernel(source!("rows.cu"), "", c"write_rows")?;
-    let grid = Grid::new(rows.div_ceil(BLOCK_ROWS) * columns.len(), THREADS);
+    let Writing { mut columns, addresses, kernel, grid } = Writing::new(gpu, outputs)?;
     // SAFETY: there is a column of `rows` for each output, and the arena has the room that it says.
     let launch = || unsafe { outputs.launch(kernel, grid, &outputs.whole(), &[addresses.address()]) };
     let (mut outcome, mut heap) = (launch(), None::<Arc<Buffer>>);

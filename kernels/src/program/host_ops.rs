@@ -55,6 +55,7 @@ pub(super) fn apply(node: &Node, args: &[Operand], rows: usize, functions: &dyn 
             take(&table.0, &column(0)?.as_primitive::<Int32Type>().unary::<_, UInt32Type>(within), None)?
         }
         Op::Curve(curve) => curve.on_cpu(&column(0)?),
+        Op::Special(function) => function.on_cpu(&(0..args.len()).map(column).collect::<Result<Vec<_>>>()?),
         Op::Terms(terms) => terms.on_cpu(&column(0)?)?,
         Op::OneHot(width) => sparse::one_hot(&column(0)?, *width)?,
         Op::Stir => random::stir(&column(0)?, &column(1)?),

@@ -8,6 +8,7 @@
 #include "curves.cuh"
 #include "decimals.cuh"
 #include "lists.cuh"
+#include "special.cuh"
 #include "strings.cuh"
 #include "times.cuh"
 

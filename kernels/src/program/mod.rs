@@ -16,6 +16,7 @@ pub(crate) mod loader;
 mod one_row;
 mod op;
 mod random;
+mod special;
 mod stored;
 
 use std::sync::Arc;
@@ -30,12 +31,14 @@ pub use curve::{Curve, Knots};
 pub(crate) use dense::nearest;
 pub use dense::{Dense, DenseKind};
 pub use forest::{Branch, Explanation, Forest, MOST_TREE_DEPTH, Test, TreeNode, single_below};
+pub(crate) use gpu::Repeated;
 pub use graph::{Graph, Node, NodeId, NodeMap};
 pub use one_row::{Cell, OneRow};
 pub(crate) use op::key_of_float;
 pub use op::{Arithmetic, CastMode, Comparison, Keys, Op, Scale, float_of_key, is_plain, is_text, tick_nanoseconds};
 pub(crate) use random::{GOLDEN, word_of_text};
 pub use random::{stirred, stirred_type};
+pub use special::Special;
 pub use stored::Ipc;
 pub(crate) use stored::packed;
 

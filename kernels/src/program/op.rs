@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, TimeUnit};
 use serde::{Deserialize, Serialize};
 
-use super::{Constant, Curve, Dense, Explanation, Forest, Subquery};
+use super::{Constant, Curve, Dense, Explanation, Forest, Special, Subquery};
 use crate::simd::Real;
 use crate::sparse::Sparse;
 use crate::text::Terms;
@@ -73,6 +73,8 @@ pub enum Op {
     Stir,
     /// Such a state as a Float64 between 0 and 1.
     Fraction,
+    /// No model file holds it.
+    Special(Special),
     #[serde(skip)]
     Subquery(Subquery),
 }

@@ -26,6 +26,7 @@ pub const NONE: u32 = u32::MAX;
 pub const MOST_DRAWS: usize = 12;
 /// A node that tries few of the features goes without a histogram up to this many times as many rows.
 pub const MOST_SPARSITY: usize = 16;
+const GROWING: &str = "growing trees";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Loss {
@@ -38,6 +39,16 @@ pub enum Loss {
     Softmax,
     /// No gradient: a row adds its weight to its class's sum.
     Votes,
+    /// What the [`Objective`] gives for this margin.
+    Given(usize),
+}
+
+/// A loss as a row program. It reads the margins as Float32, and then the known nodes. Its outputs are Float32 and never NULL:
+/// the loss, and then each margin's gradient and hessian. It runs when margins that have changed are first measured.
+#[derive(Clone, Copy)]
+pub struct Objective<'a> {
+    pub known: &'a [NodeId],
+    pub program: &'a Program,
 }
 
 /// What the rows are made of.
@@ -55,6 +66,7 @@ pub struct Binning<'a> {
     pub channels: usize,
     /// A row is held out if its [`draw`] for this seed is below this number.
     pub held_out: (u64, u32),
+    pub objective: Option<Objective<'a>>,
 }
 
 /// A [`Binning`] in terms of columns.
@@ -66,6 +78,8 @@ pub(crate) struct BinnedRows {
     margins: usize,
     channels: usize,
     held_out: (u64, u32),
+    /// Of the known nodes, and of the objective.
+    objective: Option<[Program; 2]>,
     /// Whether the shards give their rows up, so that each batch is freed once it has been read.
     consumes: bool,
 }
@@ -304,10 +318,18 @@ impl Dataset {
         if self.rows() >= NONE as usize {
             return Err(Error::Data(format!("trees take fewer than {NONE} rows")));
         }
-        let &Binning { features, cuts, target, weight, margins, channels, held_out } = binning;
+        let &Binning { features, cuts, target, weight, margins, channels, held_out, objective } = binning;
+        let objective = objective.map(|given| [self.program(given.known), given.program.clone()]);
         let programs = [self.program(features), self.program(&Vec::from_iter([target].into_iter().chain(weight)))];
-        let rows =
-            BinnedRows { programs, cuts: cuts.to_vec(), margins, channels, held_out, consumes: self.is_in_last_fit() };
+        let rows = BinnedRows {
+            programs,
+            cuts: cuts.to_vec(),
+            margins,
+            channels,
+            held_out,
+            objective,
+            consumes: self.is_in_last_fit(),
+        };
         Ok(match &mut self.store {
             Store::Here(shards) => shards.binned(&rows)?,
             Store::Away(remote) => Box::new(spread::SpreadRows::new(remote.binned(&rows)?, features.len(), channels)),
@@ -316,19 +338,26 @@ impl Dataset {
 }
 
 impl Shards {
-    pub(crate) fn binned(&mut self, rows: &BinnedRows) -> Result<Box<dyn TreePart>> {
+    pub(crate) fn binned<'a>(&mut self, rows: &'a BinnedRows) -> Result<Box<dyn TreePart>> {
         // The CPU has the bins by row and by column.
         let bins = rows.cuts.len().next_multiple_of(8) * if self.runtime.device.is_gpu() { 1 } else { 2 };
         let row_bytes =
             bins + 2 * size_of::<Row>() + size_of::<f32>() * (rows.programs[1].outputs.len() + rows.margins);
-        let claim = self.make_room("growing trees", self.rows() * row_bytes)?;
+        let slope_bytes = rows.objective.as_ref().map_or(0, |[known, given]| {
+            size_of::<f64>() * known.outputs.len() + size_of::<f32>() * given.outputs.len()
+        });
+        let claim = self.make_room(GROWING, self.rows() * (row_bytes + slope_bytes))?;
+        let join = |[known, given]: &'a [Program; 2]| Ok::<_, Error>((given, self.joined(known, GROWING, 0)?.0));
+        let objective = rows.objective.as_ref().map(join).transpose()?;
         let batches = match rows.consumes {
             true => self.list.drain(..).map(|shard| shard.batch).collect(),
             false => self.list.iter().map(|shard| shard.batch.clone()).collect(),
         };
         Ok(match &self.runtime.device {
-            Device::Cpu => Box::new(cpu::HostRows::new(rows, &self.runtime, (batches, claim), &self.watch)?),
-            Device::Gpu(device) => Box::new(gpu::DeviceRows::new(rows, device, &*self.runtime.functions, batches)?),
+            Device::Cpu => Box::new(cpu::HostRows::new(rows, &self.runtime, (batches, claim), objective, &self.watch)?),
+            Device::Gpu(device) => {
+                Box::new(gpu::DeviceRows::new(rows, device, &*self.runtime.functions, batches, objective)?)
+            }
         })
     }
 }

@@ -38,6 +38,8 @@ pub enum Form {
     Clusters(fn(&Contingency) -> Option<f64>),
     /// Of a label and the positive class's score.
     Scores(Scoring),
+    /// Of a time, its prediction, and perhaps whether it was observed.
+    Concordance,
 }
 
 #[derive(Debug)]
@@ -112,6 +114,11 @@ pub static METRICS: &[Metric] = &[
         "1 where each class is in one cluster.",
     ),
     metric("v_measure_score", Form::Clusters(|table| table.explained([0.5, 0.5])), "The harmonic mean of those two."),
+    metric(
+        "concordance_index",
+        Form::Concordance,
+        "Of the pairs of times whose order is known, the share that is predicted in that order. A third argument is false or 0 where a time is censored.",
+    ),
 ];
 
 impl Metric {
@@ -218,7 +225,7 @@ impl Judgement {
                     self.positive(&labels[0], &rows, &Vec::from_iter(rows.iter().map(|&row| counts[row])), is_grouped)?;
                 return Ok(Some(positive.map_or(-1.0, |label| rows[label] as f64)));
             }
-            Form::Errors(_) => refuse!("{} takes no labels", self.metric.name),
+            Form::Errors(_) | Form::Concordance => refuse!("{} takes no labels", self.metric.name),
             Form::Classes(score) => Err(score),
             Form::Rate(rate) => Ok(rate),
         };

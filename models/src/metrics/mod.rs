@@ -1,11 +1,13 @@
 //! Metrics, with scikit-learn's definitions. One that is undefined is `None`.
 
 mod aggregates;
+mod concordance;
 mod contingency;
 mod curves;
 mod scores;
 
 pub use aggregates::{Form, Formula, Judgement, METRICS, Metric};
+pub use concordance::concordance;
 pub use curves::{PRECISION_RECALL_OPTIONS, ROC_OPTIONS};
 pub(crate) use curves::{confusion_matrix, precision_recall_curve, roc_curve};
 pub(crate) use scores::{SCORING, Scorer, Scoring, names_for};

@@ -1,13 +1,16 @@
 //! Scores a model's outputs where the rows are.
 
+use arrow::array::AsArray;
 use arrow::datatypes::DataType::{Float64, Int32, Int64};
+use arrow::datatypes::Float64Type;
 use warpframe_kernels::dataset::Dataset;
-use warpframe_kernels::passes::ColumnMoments;
+use warpframe_kernels::passes::{ColumnMoments, Moments};
 use warpframe_kernels::program::{Arithmetic, Comparison, Dense, DenseKind, NodeId, Op};
 use warpframe_kernels::ranking::surprise;
 
 use super::contingency::{Contingency, Rate};
-use super::mean;
+use super::{concordance, mean};
+use crate::calculus::Terms;
 use crate::design::Design;
 use crate::features::Feature;
 use crate::model::Head;
@@ -41,6 +44,8 @@ pub(crate) const SCORING: OptionSpec = OptionSpec::new(
         "neg_mean_absolute_error",
         "inertia",
         "log_likelihood",
+        "nll",
+        "concordance",
     ]),
     "By default the first metric of EVALUATE. For a loss, less is better unless it starts with 'neg_'.",
 );
@@ -54,7 +59,9 @@ pub(crate) fn names_for(algorithm: &str, task: Task) -> Result<&'static [&'stati
         Task::Detector => refuse!("{algorithm} has no target to be scored against; use PREDICT"),
         Task::Clusterer => &["inertia"],
         Task::Mixture => &["log_likelihood"],
-        Task::Regressor => &["r2", "rmse", "mae"],
+        Task::Regressor | Task::Formula => &["r2", "rmse", "mae"],
+        Task::Distribution => &["nll", "r2", "rmse", "mae"],
+        Task::Survival => &["concordance", "nll"],
         Task::Classifier | Task::MarginClassifier => {
             &["accuracy", "balanced_accuracy", "precision", "recall", "f1", "log_loss", "roc_auc", "average_precision"]
         }
@@ -90,7 +97,7 @@ impl Scoring {
 
     /// 1 if a greater score is better, and else -1.
     pub fn direction(&self) -> f64 {
-        if ["log_loss", "rmse", "mae", "inertia"].contains(&&*self.name) { -1.0 } else { 1.0 }
+        if ["log_loss", "rmse", "mae", "inertia", "nll"].contains(&&*self.name) { -1.0 } else { 1.0 }
     }
 
     pub fn of(&self, scorer: &mut Scorer) -> Result<Option<f64>> {
@@ -121,8 +128,10 @@ fn mean_square(found: &ColumnMoments) -> f64 {
 impl<'a> Scorer<'a> {
     pub fn new(mut dataset: Dataset, head: &'a Head, outputs: &'a [NodeId]) -> Result<Scorer<'a>> {
         dataset.keep_only(outputs)?;
-        if let Some(&target) = outputs.last().filter(|_| head.has_target() && dataset.rows() > 0) {
-            if *dataset.graph.data_type(target) == Float64 {
+        for &target in &outputs[outputs.len() - head.answers()..] {
+            if dataset.rows() == 0 {
+                break;
+            } else if *dataset.graph.data_type(target) == Float64 {
                 let present = dataset.graph.add(Op::FloatKey, &[target], Int64);
                 if moments(&mut dataset, &[named(head.target_name(), target)], None)?[0].missing > 0 {
                     keep_present(&mut dataset, present)?;
@@ -209,14 +218,32 @@ impl<'a> Scorer<'a> {
     /// Of the target, and of the error's size.
     fn errors(&mut self) -> Result<&[ColumnMoments]> {
         if self.errors.is_none() {
-            let error = self.dataset.graph.compute(self.outputs[0], Arithmetic::Subtract, self.outputs[1]);
-            let columns = [
-                named(self.head.target_name(), self.outputs[1]),
-                named("error", self.dataset.graph.call("abs", &[error])),
-            ];
+            let target = self.outputs[self.outputs.len() - 1];
+            let error = self.dataset.graph.compute(self.outputs[0], Arithmetic::Subtract, target);
+            let columns =
+                [named(self.head.target_name(), target), named("error", self.dataset.graph.call("abs", &[error]))];
             self.errors = Some(moments(&mut self.dataset, &columns, None)?);
         }
         Ok(self.errors.as_deref().unwrap_or_default())
+    }
+
+    /// The mean of minus the log likelihood. It has none where a row's target is impossible.
+    fn surprise(&mut self) -> Result<Option<f64>> {
+        let Head::Parametric { family: Some(family), parameters, .. } = self.head else { return Ok(None) };
+        let terms = Terms::on(&mut self.dataset.graph);
+        let (outputs, last) = (terms.all(self.outputs), self.outputs.len() - 1);
+        let event = outputs[last - 1].when(Comparison::Equal, 0.0, 0.0, 1.0);
+        let surprise = family.surprise_of_any(&outputs[1..=parameters.len()], outputs[last], event).node;
+        let pass = Moments(self.dataset.features(&[surprise], None)?);
+        let found = self.dataset.run(&pass)?[0];
+        Ok((found.missing == 0 && !found.has_infinity()).then(|| found.mean().0))
+    }
+
+    fn concordance(&mut self) -> Result<Option<f64>> {
+        let &[prediction, .., event, time] = self.outputs else { return Ok(None) };
+        let columns = self.dataset.collect(&[time, prediction, event])?;
+        let [times, predictions, events] = [0, 1, 2].map(|at| columns[at].as_primitive::<Float64Type>().values());
+        Ok(concordance(times, predictions, events))
     }
 
     pub fn score(&mut self, metric: &str) -> Result<Option<f64>> {
@@ -238,6 +265,8 @@ impl<'a> Scorer<'a> {
             "mae" => Some(self.errors()?[1].mean().0),
             "inertia" => Some(self.dataset.rows() as f64 * mean_square(&self.moments_of("distance", self.outputs[1])?)),
             "log_likelihood" => Some(self.moments_of("score", self.outputs[1])?.mean().0),
+            "nll" => self.surprise()?,
+            "concordance" => self.concordance()?,
             other => refuse!("there is no metric {other}"),
         };
         Ok(score.filter(|score| score.is_finite()))

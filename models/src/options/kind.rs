@@ -41,6 +41,11 @@ pub enum Kind {
         share: Option<f64>,
     },
     Shares,
+    /// Numbers above 0.
+    Sizes,
+    NamedNumbers,
+    NamedChoices(&'static [&'static str]),
+    Expression,
     StopWords,
     /// The first is the default.
     Choice(&'static [&'static str]),
@@ -93,6 +98,16 @@ impl Kind {
         }
     }
 
+    /// `{name: value}` with values of this kind, and no name twice.
+    fn accept_named(self, pairs: &[Value]) -> Option<Value> {
+        let mut names = std::collections::HashSet::new();
+        let accepted = |pair: &Value| {
+            let (name, value) = pair.as_named().filter(|(name, _)| names.insert(name.to_lowercase()))?;
+            Some(Value::List(vec![Value::Text(name.into()), self.accept(value)?]))
+        };
+        pairs.iter().map(accepted).collect::<Option<_>>().map(Value::List)
+    }
+
     /// The value in its one form, if it is of this kind.
     pub(super) fn accept(self, value: &Value) -> Option<Value> {
         let number = value.as_number();
@@ -136,6 +151,11 @@ impl Kind {
                 .map(|share| Kind::Fraction(Some(0.0)).accept(share))
                 .collect::<Option<_>>()
                 .map(Value::List),
+            (Kind::Sizes, Value::List(sizes)) => {
+                sizes.iter().map(|size| Kind::Positive(1.0).accept(size)).collect::<Option<_>>().map(Value::List)
+            }
+            (Kind::NamedNumbers, Value::List(pairs)) => Kind::Number(Some(0.0)).accept_named(pairs),
+            (Kind::NamedChoices(choices), Value::List(pairs)) => Kind::Choice(choices).accept_named(pairs),
             (Kind::StopWords, Value::Text(language)) => (language == "english").then(|| value.clone()),
             (Kind::Choice(choices), Value::Text(_) | Value::Null) => {
                 let written = if let Value::Text(text) = value { text } else { "none" };
@@ -148,7 +168,7 @@ impl Kind {
             (Kind::Columns | Kind::Texts | Kind::StopWords, Value::List(names)) => {
                 names.iter().all(is_text).then(|| value.clone())
             }
-            (Kind::Text, Value::Text(text)) if !text.is_empty() => Some(value.clone()),
+            (Kind::Text | Kind::Expression, Value::Text(text)) if !text.is_empty() => Some(value.clone()),
             (Kind::Label, Value::List(_)) => None,
             (Kind::Flag(_) | Kind::Switch, Value::Boolean(_)) | (Kind::Label, _) => Some(value.clone()),
             _ => None,
@@ -173,6 +193,12 @@ impl fmt::Display for Kind {
             Kind::Range(_) => f.write_str("two numbers in ascending order, as in [1, 2]"),
             Kind::CountOrShare { .. } => f.write_str("a count, or a share from 0.0 to 1.0"),
             Kind::Shares => f.write_str("a list of numbers from 0 to 1"),
+            Kind::Sizes => f.write_str("a list of numbers above 0"),
+            Kind::NamedNumbers => f.write_str("distinct names with numbers, as in {a: 1, b: -0.5}"),
+            Kind::NamedChoices(choices) => {
+                write!(f, "distinct names with {}, as in {{a: '{}'}}", Kind::Choice(choices), choices[1])
+            }
+            Kind::Expression => f.write_str("a SQL expression in quotes"),
             Kind::StopWords => f.write_str("'english', or a list of strings"),
             Kind::Choice(choices) => write!(f, "one of '{}'", choices.join("', '")),
             Kind::Text => f.write_str("a name"),

@@ -76,7 +76,12 @@ impl Options {
                 refuse!("{owner}'s option {} is given twice", spec.names[0]);
             }
             let (accepted, hint) = match &value {
-                Value::Search(_) if matches!(spec.kind, Kind::Columns | Kind::Text) || name == POS_LABEL.names[0] => {
+                Value::Search(_)
+                    if matches!(
+                        spec.kind,
+                        Kind::Columns | Kind::Text | Kind::Expression | Kind::NamedNumbers | Kind::NamedChoices(_)
+                    ) || name == POS_LABEL.names[0] =>
+                {
                     refuse!("{owner}'s option {name} says what the data means, and cannot be searched")
                 }
                 Value::Search(search @ Search::Uniform { .. }) => (
@@ -168,6 +173,11 @@ impl Options {
         } else {
             Vec::new()
         }
+    }
+
+    pub(crate) fn named(&self, option: &OptionSpec) -> Vec<(String, Value)> {
+        let Value::List(pairs) = self.get(option) else { return Vec::new() };
+        pairs.iter().filter_map(Value::as_named).map(|(name, value)| (name.into(), value.clone())).collect()
     }
 
     pub(crate) fn range(&self, option: &OptionSpec) -> [f64; 2] {

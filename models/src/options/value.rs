@@ -83,16 +83,16 @@ impl Value {
         }
     }
 
+    /// One entry of `{name: value}`.
+    pub(crate) fn as_named(&self) -> Option<(&str, &Value)> {
+        let Value::List(pair) = self else { return None };
+        if let [Value::Text(name), value] = &pair[..] { Some((name, value)) } else { None }
+    }
+
     /// One entry of `{label: weight}`, whose weight is positive.
     pub(crate) fn as_labelled_number(&self) -> Option<(&str, f64)> {
-        let Value::List(pair) = self else { return None };
-        match pair[..] {
-            [Value::Text(ref label), Value::Integer(weight @ 1..)] => Some((label, weight as f64)),
-            [Value::Text(ref label), Value::Float(weight)] if weight > 0.0 && weight.is_finite() => {
-                Some((label, weight))
-            }
-            _ => None,
-        }
+        let (label, weight) = self.as_named()?;
+        Some((label, weight.as_number().filter(|&weight| weight > 0.0)?))
     }
 }
 

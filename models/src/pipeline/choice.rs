@@ -52,7 +52,13 @@ impl Roles {
     /// What they mean for the transformers before `call`.
     pub fn for_inner_steps(&self, call: &Call) -> Roles {
         Roles {
-            reserved: [self.taken(), call.named_columns()].concat(),
+            reserved: [
+                self.taken(),
+                call.named_columns(),
+                call.event().into_iter().collect(),
+                call.formula_columns.clone(),
+            ]
+            .concat(),
             selection: self.selection.clone(),
             outer_target: self.target.clone().map(|name| (name, call.algorithm.task.is_classifier())),
             ..Roles::default()
@@ -136,11 +142,13 @@ impl PipelineBuilder {
             named.retain(|position| !excluded.contains(position) && seen.insert(*position));
             return self.refuse_split(&seen).map(|()| (named, Vec::new()));
         }
-        let (taken, usual) = (self.matches(roles.taken().iter().chain(own_target)), kinds_taken(call)?.0);
+        let (mut taken, usual) =
+            (self.matches(roles.taken().iter().chain(own_target).chain(&call.event())), kinds_taken(call)?.0);
         let mut wanted = self.matches(&call.named_columns());
         if let Selection::Features(names) = &roles.selection {
             wanted.extend(self.matches(names));
         }
+        taken.extend(self.matches(&call.formula_columns).difference(&wanted));
         let eligible = (0..self.columns.len()).filter(|&position| {
             !(self.columns[position].excluded || taken.contains(&position) || excluded.contains(&position))
                 && usual.contains(&self.kind(position))

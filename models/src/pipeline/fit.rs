@@ -7,6 +7,8 @@ use warpframe_kernels::dataset::{Dataset, Shard, Store};
 use warpframe_kernels::program::{Constant, Graph, NodeId, NodeMap};
 
 use super::{Pipeline, Stage, Step};
+use crate::algorithms::trees::{formula, natural};
+use crate::family::Family;
 use crate::features::Source;
 use crate::model::{FittedStep, Head, Model};
 use crate::options::{Options, POS_LABEL, Value};
@@ -107,6 +109,20 @@ impl Pipeline {
     }
 }
 
+fn regressor_head(task: Task, options: &Options, target: String) -> Result<Head> {
+    let family = match task {
+        Task::Distribution => natural::family(options)?,
+        Task::Survival => Family::Weibull,
+        Task::Formula => {
+            let parameters = formula::unknowns(options)?.into_iter().map(|unknown| unknown.name).collect();
+            return Ok(Head::Parametric { target, parameters, family: None });
+        }
+        _ => return Ok(Head::Regressor { target }),
+    };
+    let parameters = family.parameters().iter().map(|&name| name.into()).collect();
+    Ok(Head::Parametric { target, parameters, family: Some(family) })
+}
+
 impl<'a> Fitting<'a> {
     /// The same state, to go another way with. It has no record of the steps so far.
     pub fn fork(&self) -> Fitting<'a> {
@@ -199,7 +215,7 @@ impl<'a> Fitting<'a> {
         let mut outputs = self.fit(&pipeline.last, options)?;
         outputs.extend(target);
         let head = match (self.target.take(), task) {
-            (Some(Target::Number(target)), _) => Head::Regressor { target: target.name.to_string() },
+            (Some(Target::Number(target)), _) => regressor_head(task, options, target.name.to_string())?,
             (Some(Target::Classes(Classes { labels, texts, positive, .. })), _) => Head::Classifier {
                 labels: Constant(labels),
                 texts,

@@ -29,6 +29,8 @@ struct Step {
     sources: Vec<Source>,
     /// Of a supervised transformer.
     target: Option<Source>,
+    /// The columns of its event or its formula.
+    given: Vec<Source>,
     /// Placeholders for the columns that the step gives to later ones. A column-wise step has one for each
     /// source, and may then have an indicator for each.
     outputs: Vec<NodeId>,
@@ -123,7 +125,8 @@ impl Pipeline {
                 roots.extend(sources.filter(|node| live.binary_search(node).is_ok()));
             }
         }
-        self.graph.extract(&roots, |id| given.get(&id).copied()).gpu_obstacle()
+        let of_formula = || self.last.call.formula.as_ref()?.gpu_obstacle();
+        self.graph.extract(&roots, |id| given.get(&id).copied()).gpu_obstacle().or_else(of_formula)
     }
 
     /// Everything that fitting needs the value of.
@@ -134,7 +137,7 @@ impl Pipeline {
         });
         let of_folds = self.validation.iter().flat_map(|validation| validation.groups.iter().chain(&validation.time));
         let roles = self.steps().flat_map(|step| &step.target).chain(&self.target).chain(&self.weight).chain(of_folds);
-        let sources = self.last.sources.iter().chain(roles);
+        let sources = self.last.sources.iter().chain(&self.last.given).chain(roles);
         let made = self.made.iter().map(|made| made.1);
         sources.map(|source| source.node).chain(filters).chain(made).collect()
     }

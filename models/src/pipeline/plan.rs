@@ -175,13 +175,32 @@ impl PipelineBuilder {
         Ok(Some((name, target)))
     }
 
+    /// The event's column, or the formula's in the types that it was planned for.
+    fn given(&mut self, call: &Call) -> Result<Vec<Source>> {
+        let Some(formula) = &call.formula else {
+            return Ok(Vec::from_iter(self.role("event", call.event().as_ref(), &[Kind::Number, Kind::Boolean])?));
+        };
+        let first = formula.outputs.len() - call.formula_columns.len();
+        let source = |(name, output): (&Name, usize)| {
+            let Column { name, node, .. } = self.columns[name.find("column", self.names())?].clone();
+            Ok(Source { name, node: self.graph.cast(node, formula.output_type(output).clone()), categorical: false })
+        };
+        call.formula_columns.iter().zip(first..).map(source).collect()
+    }
+
     /// Plans a step, and gives the columns their new shape. Also returns the names of the keys that it leaves out.
     fn step(&mut self, call: Call, roles: &Roles) -> Result<(Step, Vec<String>)> {
         let (name, target) = self.own_target(&call, roles)?.unzip();
         let (positions, keys) = self.choose(&call, roles, name.as_ref())?;
         let keys = keys.into_iter().map(|position| self.columns[position].name.clone()).collect();
-        let mut step =
-            Step { sources: self.sources(&call, &positions)?, call, target, outputs: Vec::new(), names: Vec::new() };
+        let mut step = Step {
+            sources: self.sources(&call, &positions)?,
+            given: self.given(&call)?,
+            call,
+            target,
+            outputs: Vec::new(),
+            names: Vec::new(),
+        };
         if let Some(target) = &step.target {
             self.refuse_leaks(&step.sources, target)?;
         }
@@ -250,7 +269,7 @@ impl PipelineBuilder {
     pub fn finish(mut self, call: Call, roles: &Roles) -> Result<Pipeline> {
         let (name, task) = (call.algorithm.name(), call.algorithm.task);
         let target = match (task, &roles.target) {
-            (Task::Regressor, Some(target)) => {
+            (_, Some(target)) if task.is_regressor() => {
                 self.role("target", Some(target), &[Kind::Number, Kind::Boolean, Kind::Time])?
             }
             (_, Some(target)) if task.is_classifier() => {
@@ -275,6 +294,11 @@ impl PipelineBuilder {
 
         if let Some(target) = &target {
             self.refuse_leaks(&last.sources, target)?;
+        }
+        match (task, &target) {
+            (Task::Survival, _) => last.given.iter().try_for_each(|event| self.refuse_leaks(&last.sources, event))?,
+            (_, Some(target)) => self.refuse_leaks(&last.given, target)?,
+            _ => {}
         }
 
         let (mut made, mut dropped) = (Vec::new(), Vec::new());

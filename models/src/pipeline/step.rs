@@ -119,7 +119,10 @@ impl Fitting<'_> {
         {
             refuse!("{} has no features: the steps before it made none", algorithm.name());
         }
+        let given = Vec::from_iter(step.given.iter().map(|planned| self.source(planned)));
         let mut training = Training {
+            given: &given,
+            formula: step.call.formula.as_deref(),
             name: algorithm.name(),
             dataset: &mut self.dataset,
             options,

@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType::{Boolean, Float64, Int64};
+use datafusion::arrow::datatypes::{Field, Schema};
 use datafusion::common::{DataFusionError, Result, plan_err};
 use datafusion::execution::{FunctionRegistry, SessionState};
 use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
@@ -19,11 +20,12 @@ use warpframe_models::metrics::{Form, Formula, Judgement, METRICS, Metric};
 use warpframe_models::options::Options;
 use warpframe_models::registry::{ALGORITHMS, Algorithm, Call};
 
+use super::concordance::Concordance;
 use super::fit::Fit;
 use super::{MetricFunction, Predict};
 use crate::expressions::GraphFunction;
 use crate::external;
-use crate::planning::Arguments;
+use crate::planning::{self, Arguments};
 use crate::syntax::visit;
 
 /// Some metrics repeat their arguments, so each level multiplies the statement's size.
@@ -151,6 +153,18 @@ impl Calls<'_> {
         })
     }
 
+    fn concordance(&mut self, call: &Function, name: &'static str, mut arguments: Vec<Expr>) -> Result<Expr> {
+        match arguments.len() {
+            2 => arguments.push(number("1")),
+            3 => {}
+            _ => return plan_err!("{name} is written {name}(time, prediction [, event])"),
+        }
+        let float = GraphFunction::udf("(float)".into(), Some(name), |graph, value| graph.cast(value[0], Float64));
+        let floats =
+            arguments.into_iter().map(|value| self.scalar(call, float.clone(), vec![value])).collect::<Result<_>>()?;
+        self.aggregate(call, Concordance::new().into(), floats)
+    }
+
     fn metric(
         &mut self,
         call: &Function,
@@ -159,6 +173,7 @@ impl Calls<'_> {
     ) -> Result<Expr> {
         let (name, judgement) = (metric.name, Judgement::new(metric, options).map_err(external)?);
         match metric.form {
+            Form::Concordance => return self.concordance(call, name, positional),
             _ if positional.len() != 2 => {
                 return plan_err!("{name} takes the true value and the predicted one, as in {name}(y, p)");
             }
@@ -209,7 +224,13 @@ impl Calls<'_> {
         match ours {
             Ours::Metric(metric) => self.metric(call, metric, arguments),
             Ours::Fit(algorithm) => {
-                let fit = Fit::new(Call::new(algorithm.name(), arguments.options).map_err(external)?, names)?;
+                let mut fitted = Call::new(algorithm.name(), arguments.options).map_err(external)?;
+                // The arguments' types are not known yet, and a formula takes each as a Float64.
+                if let Some(formula) = planning::Formula::read(&mut fitted)? {
+                    let columns = Vec::from_iter(names.iter().flatten().map(|name| Field::new(name, Float64, true)));
+                    formula.lower(&mut fitted, &Schema::new(columns), &*self.state)?;
+                }
+                let fit = Fit::new(fitted, names)?;
                 self.aggregate(call, fit.into(), arguments.positional)
             }
             Ours::Predict if names.len() < 2 || call.over.is_some() || call.filter.is_some() => {

@@ -22,7 +22,7 @@ use warpframe_kernels::watch::Watch;
 use warpframe_models::Error;
 use warpframe_models::names::Name;
 use warpframe_models::pipeline::{Pipeline, PipelineBuilder, Roles, Selection};
-use warpframe_models::registry::{Call, Task};
+use warpframe_models::registry::Call;
 
 use super::gathering::{Columns, Gathering, Summary, state_fields};
 use crate::expressions::{identified_by_name, on_cpu};
@@ -110,14 +110,16 @@ impl Fit {
             self.inputs.iter().zip(types).map(|(name, of)| (None, name.clone(), of.clone())),
         );
         let mut names = self.inputs.iter().map(|name| Name { text: name.clone(), quoted: true });
+        let is_feature =
+            |name: &Name| self.call.formula_columns.iter().all(|own| own.matches([&*name.text].into_iter()).is_empty());
         let roles = Roles {
             target: task.is_supervised().then(|| names.next()).flatten(),
-            selection: Selection::Features(names.collect()),
+            selection: Selection::Features(names.filter(is_feature).collect()),
             ..Roles::default()
         };
         let pipeline = PipelineBuilder::new(columns).finish(self.call.clone(), &roles).map_err(external)?;
         let prediction = match (task, &types[0]) {
-            (Task::Regressor, _) => DataType::Float64,
+            _ if task.is_regressor() => DataType::Float64,
             (_, DataType::Dictionary(_, label)) if task.is_classifier() => (**label).clone(),
             (_, label) if task.is_classifier() => label.clone(),
             _ => DataType::Int32,

@@ -2,6 +2,7 @@
 //! which has its options in it.
 
 mod calls;
+mod concordance;
 mod fit;
 mod gathering;
 mod metric;

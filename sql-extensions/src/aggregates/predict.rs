@@ -51,7 +51,7 @@ impl Predict {
 
     /// A plain column binds by its name, and anything else by its place.
     fn bind(&self, model: &Model, types: &[DataType]) -> Result<Program> {
-        let inputs = model.inputs_after_target();
+        let inputs = &Vec::from_iter(model.known_inputs().into_iter().cloned());
         if inputs.len() != types.len() {
             return exec_err!(
                 "predict has {} features, and the model was fitted on {}: {}",

@@ -6,7 +6,7 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Result, plan_err};
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility};
 use warpframe_kernels::column::Batch;
-use warpframe_kernels::program::{Graph, NodeId};
+use warpframe_kernels::program::{Arithmetic, Graph, NodeId, Op};
 
 use super::on_cpu;
 use crate::external;
@@ -38,6 +38,19 @@ impl GraphFunction {
             .into(),
         )
     }
+}
+
+/// `sigmoid(x)`, which is 1 / (1 + exp(-x)).
+pub(crate) fn sigmoid() -> Arc<ScalarUDF> {
+    let build = |graph: &mut Graph, x: &[NodeId]| {
+        let (x, one) = (graph.cast(x[0], DataType::Float64), graph.number(1.0, &DataType::Float64));
+        let negated = graph.add(Op::Negate, &[x], DataType::Float64);
+        let odds_against = graph.call("exp", &[negated]);
+        let total = graph.compute(one, Arithmetic::Add, odds_against);
+        graph.compute(one, Arithmetic::Divide, total)
+    };
+    let (name, signature) = ("sigmoid", Signature::any(1, Volatility::Immutable));
+    Arc::new(GraphFunction { name: name.into(), numbers_for: Some(name), signature, build: Box::new(build) }.into())
 }
 
 impl ScalarUDFImpl for GraphFunction {

@@ -32,6 +32,6 @@ mod lower;
 mod repeatable;
 
 pub(crate) use functions::{SessionFunctions, on_cpu};
-pub(crate) use graph_function::GraphFunction;
+pub(crate) use graph_function::{GraphFunction, sigmoid};
 pub(crate) use identified_by_name;
 pub(crate) use lower::{Lowering, Unlowerable};

@@ -19,25 +19,25 @@ pub(crate) struct Arguments {
     pub options: Vec<(String, Value)>,
 }
 
-/// What can plan an expression that reads no column.
-pub(crate) trait Constants {
-    fn plan(&mut self, expr: ast::Expr) -> Result<Expr>;
+/// What can plan an expression.
+pub(crate) trait Planner {
+    fn plan(&mut self, expr: ast::Expr, columns: &DFSchema) -> Result<Expr>;
 }
 
-impl Constants for &mut (dyn RelationPlannerContext + '_) {
-    fn plan(&mut self, expr: ast::Expr) -> Result<Expr> {
-        self.sql_to_expr(expr, &DFSchema::empty())
+impl Planner for &mut (dyn RelationPlannerContext + '_) {
+    fn plan(&mut self, expr: ast::Expr, columns: &DFSchema) -> Result<Expr> {
+        self.sql_to_expr(expr, columns)
     }
 }
 
-impl Constants for &SessionState {
-    fn plan(&mut self, expr: ast::Expr) -> Result<Expr> {
-        self.create_logical_expr_from_sql_expr(ast::ExprWithAlias { expr, alias: None }, &DFSchema::empty())
+impl Planner for &SessionState {
+    fn plan(&mut self, expr: ast::Expr, columns: &DFSchema) -> Result<Expr> {
+        self.create_logical_expr_from_sql_expr(ast::ExprWithAlias { expr, alias: None }, columns)
     }
 }
 
 impl Arguments {
-    pub fn read(function: &str, args: Vec<FunctionArg>, mut constants: impl Constants) -> Result<Arguments> {
+    pub fn read(function: &str, args: Vec<FunctionArg>, mut planner: impl Planner) -> Result<Arguments> {
         let (mut positional, mut options) = (Vec::new(), Vec::new());
         for arg in args {
             match arg {
@@ -45,7 +45,7 @@ impl Arguments {
                 FunctionArg::Named { name, arg: FunctionArgExpr::Expr(expr), .. }
                 | FunctionArg::ExprNamed {
                     name: ast::Expr::Identifier(name), arg: FunctionArgExpr::Expr(expr), ..
-                } => options.push((name.value, value(expr, &mut constants)?)),
+                } => options.push((name.value, value(expr, &mut planner)?)),
                 other => return plan_err!("{function}'s options are written name => value, not {other}"),
             }
         }
@@ -54,12 +54,8 @@ impl Arguments {
 }
 
 /// For what takes nothing but options.
-pub(super) fn only_options(
-    owner: &str,
-    args: Vec<FunctionArg>,
-    constants: impl Constants,
-) -> Result<Vec<(String, Value)>> {
-    let Arguments { positional, options } = Arguments::read(owner, args, constants)?;
+pub(super) fn only_options(owner: &str, args: Vec<FunctionArg>, planner: impl Planner) -> Result<Vec<(String, Value)>> {
+    let Arguments { positional, options } = Arguments::read(owner, args, planner)?;
     positional
         .first()
         .map_or(Ok(options), |unnamed| plan_err!("{owner}'s options are written name => value, not {unnamed}"))
@@ -83,7 +79,7 @@ pub(super) fn model_name(argument: &ast::Expr) -> Result<Name> {
 }
 
 /// A constant expression's value. A bare name counts as a string, so `columns => [a, b]` works.
-fn value(written: ast::Expr, context: &mut impl Constants) -> Result<Value> {
+fn value(written: ast::Expr, context: &mut impl Planner) -> Result<Value> {
     match written {
         ast::Expr::Identifier(ident) => Ok(Value::Text(ident.value)),
         ast::Expr::Array(ast::Array { elem: items, .. }) | ast::Expr::Tuple(items) => {
@@ -107,7 +103,7 @@ fn value(written: ast::Expr, context: &mut impl Constants) -> Result<Value> {
         }
         ast::Expr::Nested(inner) => value(*inner, context),
         other => {
-            let expr = match context.plan(other)? {
+            let expr = match context.plan(other, &DFSchema::empty())? {
                 literal @ Expr::Literal(..) => literal,
                 computed => {
                     let simplifier = ExprSimplifier::new(SimplifyContext::builder().build());

@@ -1,6 +1,7 @@
 //! Plans a parsed statement: finds its files and models, and builds logical nodes for our table functions.
 
 mod arguments;
+mod formula;
 mod lineage;
 mod node;
 mod parameter_types;
@@ -26,6 +27,7 @@ use datafusion::sql::planner::object_name_to_table_reference;
 use datafusion::sql::sqlparser::ast::ObjectName;
 
 pub(crate) use arguments::{Arguments, option_value};
+pub(crate) use formula::Formula;
 pub(crate) use node::RemovePipeMarks;
 use node::{Node, Task};
 pub(crate) use parameter_types::parameter_types;

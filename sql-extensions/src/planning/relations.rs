@@ -20,6 +20,7 @@ use warpframe_models::pipeline::{Roles, VALIDATE_OPTIONS};
 use warpframe_models::registry::Call;
 use warpframe_models::{Application, Evaluation, Model, OutputColumn, Report};
 
+use super::Formula;
 use super::arguments::{Arguments, model_name, only_options};
 use super::lineage::{first_fitted, fitted_columns};
 use super::node::{Node, Shape, Task, Work};
@@ -146,23 +147,30 @@ impl Relations {
         }
     }
 
-    fn train_clauses(header: &TrainHeader, context: Context) -> Result<(Call, Roles)> {
+    fn train_clauses(header: &TrainHeader, context: Context) -> Result<(Call, Option<Formula>, Roles)> {
         let algorithm = &header.algorithm.value;
-        let call =
+        let mut call =
             Call::new(algorithm, only_options(algorithm, header.options.clone(), &mut *context)?).map_err(external)?;
         let validation = |written| {
             Options::check("VALIDATE", VALIDATE_OPTIONS, only_options("VALIDATE", written, context)?).map_err(external)
         };
-        Ok((call, Roles { validation: header.validation.clone().map(validation).transpose()?, ..header.roles.clone() }))
+        let formula = Formula::read(&mut call)?;
+        Ok((
+            call,
+            formula,
+            Roles { validation: header.validation.clone().map(validation).transpose()?, ..header.roles.clone() },
+        ))
     }
 
     fn header(&self, query: Box<ast::Query>, context: Context) -> Result<LogicalPlan> {
         match (&self.train, &self.cache) {
             (Some(header), _) => {
-                let (call, roles) = Relations::train_clauses(header, context)?;
+                let (mut call, formula, roles) = Relations::train_clauses(header, context)?;
                 let name = context.normalize_ident(header.model.clone().unwrap_or(header.algorithm.clone()));
                 ModelStore::check_name(&name)?;
-                let (pipeline, source) = training::plan(&input(query, context)?, call, &roles)?;
+                let query = input(query, context)?;
+                formula.map(|formula| formula.lower(&mut call, query.schema().as_arrow(), context)).transpose()?;
+                let (pipeline, source) = training::plan(&query, call, &roles)?;
                 let into = TrainInto { store: self.store.clone(), name, statement: header.statement.clone() };
                 let work = Work {
                     reads: columns_at(&source, pipeline.columns_read()),
@@ -203,7 +211,7 @@ impl Relations {
         let mut roles = Roles::default();
         if let Some(header) = &self.train {
             roles =
-                Relations::train_clauses(header, context).map(|(trained, roles)| roles.for_inner_steps(&trained))?;
+                Relations::train_clauses(header, context).map(|(trained, _, roles)| roles.for_inner_steps(&trained))?;
         }
         let input = input(query, context)?;
         let pipeline = training::builder_for(&input).finish(call.clone(), &roles).map_err(external)?;

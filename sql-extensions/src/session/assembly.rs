@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use datafusion::catalog::{CatalogProvider, CatalogProviderList, MemoryCatalogProvider, MemoryCatalogProviderList};
 use datafusion::common::Result;
+use datafusion::execution::FunctionRegistry;
 use datafusion::execution::object_store::ObjectStoreRegistry;
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::execution::{SessionState, SessionStateBuilder};
@@ -53,6 +54,9 @@ impl Session {
         let mut runtime = with_stores(base.runtime_env(), stores.clone());
         if let Some(bytes) = settings.memory_limit {
             runtime.memory_pool = RuntimeEnvBuilder::new().with_memory_limit(bytes, 1.0).build()?.memory_pool;
+        }
+        if !base.scalar_functions().contains_key("sigmoid") {
+            base.register_udf(crate::expressions::sigmoid())?;
         }
         let options = base.config_mut().options_mut();
         options.extensions.insert(settings);

@@ -157,6 +157,10 @@ pub(super) fn expression(graph: &Graph, id: NodeId, args: &[String], words: &mut
             format!("scale<{}>({a}, {numbers})", scale.fill.is_some())
         }
         Op::Curve(curve) => format!("curved({a}, {})", curve_of(curve, a, words)),
+        Op::Special(function) => {
+            let values = Vec::from_iter(args.iter().map(|arg| format!("{arg}.value")));
+            format!("special::of(special::{function:?}({}), {})", values.join(", "), args.join(", "))
+        }
         Op::Stir => call("stir"),
         Op::Fraction => call("fraction"),
         Op::Seconds => times::seconds(arg_type(0), a, words),

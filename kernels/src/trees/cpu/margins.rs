@@ -5,7 +5,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::{HostRows, gather};
-use crate::simd::{exp_of_negative, ln_one_plus, sum, vectorized};
+use crate::simd::{Real, exp_of_negative, ln_one_plus, sum, vectorized};
 use crate::trees::{BINS, BinNode, Loss, Measures, ResidualCount, Row, Sampling, TreeStart, draw, residual_key};
 
 const BLOCK_ROWS: usize = 2048;
@@ -117,6 +117,18 @@ impl HostRows {
                     let probability = exp_of_negative(f64::from(m) - f64::from(greatest)) / f64::from(total);
                     (*gradient, *hessian) =
                         (probability - f64::from(y == margin as f32), 2.0 * probability * (1.0 - probability));
+                }
+            }
+            Loss::Given(margin) => {
+                let given = self
+                    .objective
+                    .iter()
+                    .flat_map(|given| [1 + 2 * margin, 2 + 2 * margin, 0].map(|at| &given.slopes[at]));
+                for (slopes, given) in slopes.iter_mut().zip(given) {
+                    slopes
+                        .iter_mut()
+                        .zip(&f32::slice(given)[rows.clone()])
+                        .for_each(|(slope, &given)| *slope = given.into());
                 }
             }
             Loss::Votes => fill(slopes, margins, targets, |_, _| [0.0, 1.0, 0.0]),

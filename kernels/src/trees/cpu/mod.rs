@@ -2,6 +2,7 @@
 
 mod histograms;
 mod margins;
+mod objective;
 mod splits;
 
 use arrow::array::ArrayRef;
@@ -9,6 +10,7 @@ use num_traits::Float;
 use rayon::prelude::*;
 
 pub(super) use histograms::{add_to_bin, combine};
+use objective::HostObjective;
 pub(super) use splits::{Evidence, Unslotted};
 
 use super::spread::Tally;
@@ -47,6 +49,7 @@ pub(super) struct HostRows {
     margins: Vec<Vec<f32>>,
     /// For a softmax, each row's greatest margin and its sum of powers.
     normalizers: Vec<[f32; 2]>,
+    objective: Option<HostObjective>,
     held_out: (u64, u32),
     channels: usize,
     counts_votes: bool,
@@ -95,6 +98,7 @@ impl HostRows {
         binning @ BinnedRows { programs, .. }: &BinnedRows,
         runtime: &Runtime,
         (batches, claim): (Vec<Batch>, Option<Claim>),
+        objective: Option<(&Program, Batch)>,
         watch: &Watch,
     ) -> Result<HostRows> {
         let (rows, width) = (batches.iter().map(|batch| batch.rows).sum(), binning.cuts.len());
@@ -150,7 +154,8 @@ impl HostRows {
             targets,
             weights,
             margins: vec![vec![0.0; rows]; binning.margins],
-            normalizers: vec![[0.0; 2]; if binning.margins > 1 { rows } else { 0 }],
+            normalizers: vec![[0.0; 2]; if binning.margins > 1 && objective.is_none() { rows } else { 0 }],
+            objective: objective.map(|(program, known)| HostObjective::new(program, runtime, known)),
             held_out: binning.held_out,
             channels: binning.channels,
             counts_votes: false,
@@ -226,10 +231,12 @@ impl TreeRows for HostRows {
 
     fn advance(&mut self, tree: &[BinNode], margin: usize) -> Result<()> {
         self.add_leaves(tree, margin);
+        self.objective.iter_mut().for_each(|objective| objective.is_stale = true);
         Ok(())
     }
 
     fn measure(&mut self, loss: Loss) -> Result<Measures> {
+        self.objective.iter_mut().try_for_each(|objective| objective.refresh(&self.margins))?;
         Ok(self.sum_measures(loss))
     }
 

@@ -4,7 +4,7 @@
 // Settings: LOSS.
 #include "rows.cuh"
 
-enum Loss { Squared, Quantile, Huber, Poisson, Logistic, Softmax, Votes };
+enum Loss { Squared, Quantile, Huber, Poisson, Logistic, Softmax, Votes, Given };
 #include "generated.cuh"
 
 constexpr int THREADS = 256, LISTED = 4, MOST_DRAWS = 12, MEASURES = 6;
@@ -17,6 +17,8 @@ struct Data {
     const f32 *targets, *weights;
     f32* margins;
     float2* normalizers;
+    // An objective's outputs, in every second place.
+    const f32* const* given;
     u64 held_out_seed, held_out_limit;
 };
 
@@ -67,6 +69,10 @@ struct Slope {
 };
 
 INLINE Slope slope_of(const Data& data, i64 row, i64 margin, f64 parameter) {
+    if (LOSS == Given) {
+        const f32* const* own = data.given + 4 * int(parameter);
+        return {own[2][row], own[4][row], data.given[0][row]};
+    }
     f64 m = data.margin_count ? data.margins[margin * data.rows + row] : 0, y = data.targets[row], r = m - y;
     if (LOSS == Squared) return {r, 1, r * r};
     if (LOSS == Quantile) {
@@ -115,10 +121,10 @@ INLINE const BinNode& leaf_of(const Data& data, const BinNode* __restrict__ tree
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    advance(const Data* __restrict__ shared, const BinNode* __restrict__ tree, i64 margin) {
+    advance(const Data* __restrict__ shared, const BinNode* __restrict__ tree, f32* margins) {
     Data data = *shared;
     i64 row = i64(blockIdx.x) * THREADS + threadIdx.x;
-    if (row < data.rows) data.margins[margin * data.rows + row] += leaf_of(data, tree, row).value;
+    if (row < data.rows) margins[row] += leaf_of(data, tree, row).value;
 }
 
 // Each block writes its own sums, which the host adds up in order.

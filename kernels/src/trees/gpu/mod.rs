@@ -2,8 +2,10 @@
 
 mod bins;
 mod level;
+mod objective;
 
 pub(super) use bins::sorted_values;
+use objective::DeviceObjective;
 
 use super::{
     BINS, BinNode, BinnedRows, Capacity, Level, Loss, MOST_DRAWS, Measures, ResidualCount, Row, Sampling, Splits,
@@ -12,7 +14,7 @@ use super::{
 use crate::Result;
 use crate::column::Batch;
 use crate::gpu::{Buffer, Gpu, Grid, Kernel, source};
-use crate::program::Functions;
+use crate::program::{Functions, Program};
 
 const THREADS: usize = 256;
 const LISTED_ROWS: usize = 4 * THREADS;
@@ -34,7 +36,9 @@ pub(super) struct DeviceRows {
     bins: Buffer,
     /// `Data` of margins.cu, and what it points to.
     data: Buffer,
-    _pointed_to: [Buffer; 3],
+    margins: Buffer,
+    _pointed_to: [Buffer; 2],
+    objective: Option<DeviceObjective>,
     /// The tree's list of rows, and where they move to.
     lists: [Buffer; 2],
     histograms: Buffer,
@@ -53,6 +57,7 @@ impl Loss {
             Loss::Logistic => ("Logistic", 0),
             Loss::Softmax => ("Softmax", 0),
             Loss::Votes => ("Votes", 0),
+            Loss::Given(margin) => ("Given", (margin as f64).to_bits()),
         }
     }
 }
@@ -62,15 +67,25 @@ fn slot_bytes(stride: usize, channels: usize) -> usize {
 }
 
 impl DeviceRows {
-    pub fn new(binning: &BinnedRows, gpu: &Gpu, functions: &dyn Functions, batches: Vec<Batch>) -> Result<DeviceRows> {
+    pub fn new(
+        binning: &BinnedRows,
+        gpu: &Gpu,
+        functions: &dyn Functions,
+        batches: Vec<Batch>,
+        objective: Option<(&Program, Batch)>,
+    ) -> Result<DeviceRows> {
         let (rows, width) = (batches.iter().map(|batch| batch.rows).sum::<usize>(), binning.cuts.len());
         let stride = width.next_multiple_of(width.next_power_of_two().clamp(8, 32));
         let (bins, roles) = bins::fill(gpu, functions, &binning.programs, &binning.cuts, batches, stride)?;
-        let margins = gpu.allocate_filled(rows * binning.margins * 4, 0)?;
-        let normalizers = gpu.allocate(if binning.margins > 1 { rows * 8 } else { 0 })?;
+        let given = |(program, known)| DeviceObjective::new(gpu, functions, program, binning.margins, known);
+        let objective = objective.map(given).transpose()?;
+        let (own_margins, slopes) =
+            objective.as_ref().map_or((binning.margins, 0), |given| (0, given.slopes.outputs()));
+        let margins = gpu.allocate_filled(rows * own_margins * 4, 0)?;
+        let normalizers = gpu.allocate(if own_margins > 1 { rows * 8 } else { 0 })?;
         let weights = if binning.has_weights() { roles.address() + 4 * rows as u64 } else { 0 };
-        let sizes = [rows, stride, binning.margins].map(|size| size as u64);
-        let addresses = [bins.address(), roles.address(), weights, margins.address(), normalizers.address()];
+        let sizes = [rows, stride, own_margins].map(|size| size as u64);
+        let addresses = [bins.address(), roles.address(), weights, margins.address(), normalizers.address(), slopes];
         let data = gpu.put(&[&sizes[..], &addresses, &[binning.held_out.0, binning.held_out.1.into()]].concat())?;
         let (slot, room) = (slot_bytes(stride, binning.channels), (HISTOGRAM_SHARE * bins.bytes() as f64) as usize);
         let lists = [gpu.allocate(rows * size_of::<Row>())?, gpu.allocate(rows * size_of::<Row>())?];
@@ -86,7 +101,9 @@ impl DeviceRows {
             histograms: gpu.allocate(slots * slot)?,
             bins,
             data,
-            _pointed_to: [roles, margins, normalizers],
+            margins,
+            _pointed_to: [roles, normalizers],
+            objective,
             loss: Loss::Squared,
             level: level::Workspace::default(),
         })
@@ -126,7 +143,14 @@ impl TreeRows for DeviceRows {
 
     fn advance(&mut self, tree: &[BinNode], margin: usize) -> Result<()> {
         let tree = self.put_tree(tree)?;
-        let arguments = [self.data.address(), tree.address(), margin as u64];
+        let margins = match &mut self.objective {
+            Some(objective) => {
+                objective.is_stale = true;
+                objective.margins[margin].values.address()
+            }
+            None => self.margins.address() + (margin * self.rows * 4) as u64,
+        };
+        let arguments = [self.data.address(), tree.address(), margins];
         // SAFETY: the solver's tree is over these rows' features, and the margin is one of theirs.
         unsafe {
             self.gpu.launch(self.kernel(c"advance")?, Grid::new(self.rows.div_ceil(THREADS), THREADS), &arguments)
@@ -135,6 +159,7 @@ impl TreeRows for DeviceRows {
 
     fn measure(&mut self, loss: Loss) -> Result<Measures> {
         self.loss = loss;
+        self.objective.iter_mut().try_for_each(|objective| objective.refresh(&self.gpu))?;
         let blocks = self
             .rows
             .div_ceil(THREADS)

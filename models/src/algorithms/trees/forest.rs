@@ -8,10 +8,10 @@ use warpframe_kernels::trees::{Loss, MOST_DRAWS, Sampling, SplitRule, TreeStart}
 use super::grower::{Grower, NOISE, Tree, scales};
 use super::link::Link;
 use super::rows::{self, Shape};
-use super::{CLASS_WEIGHT, MAX_BIN, N_ESTIMATORS, portion, shares};
+use super::{MAX_BIN, N_ESTIMATORS, portion, shares};
 use crate::linalg::add_scaled;
 use crate::model::Parameter;
-use crate::options::{CATEGORICAL_FEATURES, Kind, OptionSpec, POS_LABEL, SEED};
+use crate::options::{CATEGORICAL_FEATURES, CLASS_WEIGHT, Kind, OptionSpec, POS_LABEL, SEED};
 use crate::registry::{Algorithm, Fitted, Inputs, Task, Training};
 use crate::target::{Target, weigh_classes};
 use crate::{Result, refuse};
@@ -132,7 +132,8 @@ fn fit(training: &mut Training) -> Result<Fitted> {
     };
     let (channels, leaf_width) =
         (if loss == Loss::Votes { classes + 1 } else { 2 }, if classes > 2 { classes } else { 1 });
-    let (features, mut rows) = rows::bin(training, target, Shape { margins: 0, channels, held_out: (0, 0) })?;
+    let (features, mut rows) =
+        rows::bin(training, target, Shape { margins: 0, channels, held_out: (0, 0), objective: None })?;
 
     let measures = rows.measure(loss)?;
     let [own_scale, weight_scale] = scales(&measures, count);
@@ -156,7 +157,7 @@ fn fit(training: &mut Training) -> Result<Fitted> {
         by_entropy: by_entropy.into(),
     };
     let mut grower = Grower {
-        features: &features,
+        features: features.clone(),
         channels,
         most_depth: options.count(&MAX_DEPTH).unwrap_or(MOST_TREE_DEPTH),
         least_rows_to_split: options.count(&MIN_SAMPLES_SPLIT).unwrap_or_default(),

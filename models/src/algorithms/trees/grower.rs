@@ -1,5 +1,7 @@
 //! Grows one tree, a level at a time. It decides which nodes stay open and which get a histogram.
 
+use std::sync::Arc;
+
 use rand::Rng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
@@ -30,8 +32,8 @@ pub(super) fn scales(measures: &Measures, rows: usize) -> [f64; 2] {
     [measures.gradient_size, measures.hessian].map(|total| scale_for(total, rows))
 }
 
-pub(super) struct Grower<'a> {
-    pub features: &'a Splittable,
+pub(super) struct Grower {
+    pub features: Arc<Splittable>,
     pub channels: usize,
     pub most_depth: usize,
     pub least_rows_to_split: usize,
@@ -113,7 +115,7 @@ impl Tree {
     }
 }
 
-impl Grower<'_> {
+impl Grower {
     fn can_split(&self, sums: &[i64], rule: &SplitRule) -> bool {
         let is_pure = || sums[1..].iter().all(|&sum| sum == 0 || sum.abs() == sums[0]);
         sums[0] as f64 >= 2.0 * rule.least_weight && !(self.has_classes && is_pure())

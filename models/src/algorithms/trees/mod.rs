@@ -1,11 +1,15 @@
 //! Trees: boosted, in forests, alone, and for finding outliers.
 
+mod booster;
 mod boosting;
 mod cuts;
 mod forest;
+pub(crate) mod formula;
 mod grower;
 mod isolation;
 pub(crate) mod link;
+pub(crate) mod natural;
+mod parametric;
 mod quantiles;
 mod rows;
 
@@ -15,7 +19,7 @@ pub(crate) use forest::{
 };
 pub(crate) use isolation::ISOLATION_FOREST;
 
-use crate::options::{CLASS_WEIGHT, Kind, OptionSpec, Value};
+use crate::options::{Kind, OptionSpec, Value};
 use crate::{Result, refuse};
 
 const N_ESTIMATORS: OptionSpec = OptionSpec::new(

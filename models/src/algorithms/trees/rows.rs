@@ -1,11 +1,13 @@
 //! Prepares what every tree learner needs: weights, a centred target, and the binned rows.
 
+use std::sync::Arc;
+
 use arrow::array::AsArray;
 use arrow::datatypes::{DataType, Float64Type};
 use warpframe_kernels::dataset::Dataset;
 use warpframe_kernels::passes::ColumnMoments;
 use warpframe_kernels::program::{NodeId, Op};
-use warpframe_kernels::trees::{Binning, MISSING_BIN, TreeRows};
+use warpframe_kernels::trees::{Binning, MISSING_BIN, Objective, TreeRows};
 
 use super::{MAX_BIN, cuts};
 use crate::features::{Feature, nodes};
@@ -27,17 +29,22 @@ pub(super) struct Splittable {
     pub is_categorical: Vec<bool>,
 }
 
-pub(super) struct Shape {
+pub(super) struct Shape<'a> {
     pub margins: usize,
     pub channels: usize,
     pub held_out: (u64, u32),
+    pub objective: Option<Objective<'a>>,
 }
 
 pub(super) fn inputs(training: &mut Training) -> Vec<NodeId> {
     training.features.iter().map(|feature| feature.filled(&mut training.dataset.graph, f64::NAN)).collect()
 }
 
-pub(super) fn bin(training: &mut Training, target: NodeId, shape: Shape) -> Result<(Splittable, Box<dyn TreeRows>)> {
+pub(super) fn bin(
+    training: &mut Training,
+    target: NodeId,
+    shape: Shape,
+) -> Result<(Arc<Splittable>, Box<dyn TreeRows>)> {
     let bins = training.options.count(&MAX_BIN).unwrap_or_default().clamp(3, MISSING_BIN + 1) - 1;
     training.dataset.settle(&nodes(training.features))?;
     let inputs = inputs(training);
@@ -55,7 +62,7 @@ pub(super) fn bin(training: &mut Training, target: NodeId, shape: Shape) -> Resu
     let graph = &mut training.dataset.graph;
     let (target, weight) =
         (graph.cast(target, DataType::Float32), training.weight.map(|weight| graph.cast(weight, DataType::Float32)));
-    let Shape { margins, channels, held_out } = shape;
+    let Shape { margins, channels, held_out, objective } = shape;
     let rows = training.dataset.binned(&Binning {
         features: &inputs,
         cuts: &cuts,
@@ -64,8 +71,10 @@ pub(super) fn bin(training: &mut Training, target: NodeId, shape: Shape) -> Resu
         margins,
         channels,
         held_out,
+        objective,
     })?;
-    Ok((Splittable { inputs, cuts, is_categorical: training.categories.iter().map(Option::is_some).collect() }, rows))
+    let is_categorical = training.categories.iter().map(Option::is_some).collect();
+    Ok((Arc::new(Splittable { inputs, cuts, is_categorical }), rows))
 }
 
 pub(super) fn target_moments(training: &mut Training, target: &Feature) -> Result<ColumnMoments> {
