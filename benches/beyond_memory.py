@@ -48,6 +48,10 @@ def generated(rows: int, dtype: str) -> str:
     return f"make_classification(n_samples => {rows}, n_features => {WIDTH}, n_informative => 8, dtype => '{dtype}')"
 
 
+def limit_for(rows: int) -> str:
+    return f"SET warpframe.device_memory_limit = '{8 * rows * WIDTH // EXCESS}'"
+
+
 def kmeans(source: str, iterations: int) -> str:
     options = f"n_clusters => 16, init => 'first', max_iter => {iterations}, tol => 0"
     return f"TRAIN kmeans({options}) INTO m EXCLUDE (y) FROM {source}"
@@ -56,7 +60,6 @@ def kmeans(source: str, iterations: int) -> str:
 class BeyondMemory:
     def __init__(self, ours: Warpframe, folder: Path, report: Report) -> None:
         self.ours, self.report, self.file = ours, report, folder / f"beyond-{ROWS}.parquet"
-        self.limit = f"SET warpframe.device_memory_limit = '{8 * ROWS * WIDTH // EXCESS}'"
 
     def same_answers(self) -> None:
         source = quoted(self.file)
@@ -67,7 +70,7 @@ class BeyondMemory:
             ("boosting", boosting, "log_loss"),
         ):
             outcomes = []
-            for setting in (self.limit, "SELECT 1"):
+            for setting in (limit_for(ROWS), "SELECT 1"):
                 rows, times = self.ours.rows("gpu", [setting, train, train, f"FROM EVALUATE(m, {source})"])
                 outcomes.append((times[2], rows[-1][measure], rows[-2]["device"]))
             (ms, found, device), (resident_ms, expected, _) = outcomes
@@ -76,15 +79,24 @@ class BeyondMemory:
                 workload, ms, ("resident", resident_ms), None, quality, abs(found / expected - 1) < TOLERANCE
             )
 
-    def pass_rate(self, place: str, setting: str, ceiling: tuple[str, float]) -> None:
-        """From the difference between a shorter fit and a longer one, both of which pin their rows."""
-        fits = [f"EXPLAIN ANALYZE {kmeans(quoted(self.file), iterations)}" for iterations in (2, 12, 24)]
-        rows, times = self.ours.rows("gpu", [setting, self.limit, *fits])
-        short, long = (metric(row["plan"], "bytes_to_device") for row in rows[1:])
-        rate, (name, most) = (long - short) / (times[-1] - times[-2]), ceiling
+    def pass_rate(
+        self, name: str, rows: int, iterations: tuple[int, int], ceiling: tuple[str, float], *settings: str
+    ) -> None:
+        """From the difference between a shorter fit and a longer one."""
+        fits = [f"EXPLAIN ANALYZE {kmeans(generated(rows, 'float64'), count)}" for count in (1, *iterations)]
+        results, times = self.ours.rows("gpu", [*settings, limit_for(rows), *fits])
+        short, long = (metric(row["plan"], "bytes_to_device") for row in results[1:])
+        rate, (peer, most) = (long - short) / (times[-1] - times[-2]), ceiling
         verdict = f"{LEAST_BUS_SHARE:.0%}, " + ("met" if rate >= LEAST_BUS_SHARE * most else "**missed**")
-        cells = [f"{rate / 1e6:.1f} GB/s", name, f"{most / 1e6:.1f} GB/s", f"{rate / most:.0%}", verdict, ""]
-        print_row(f"a pass over rows on {place}", *cells)
+        cells = [f"{rate / 1e6:.1f} GB/s", peer, f"{most / 1e6:.1f} GB/s", f"{rate / most:.0%}", verdict]
+        fitted = f"{iterations[0]} iterations in {times[-2]:.0f} ms, and {iterations[1]} in {times[-1]:.0f}"
+        print_row(f"{name}, {rows:,} rows", *cells, fitted)
+
+    def pass_rates(self) -> None:
+        bus, on_disk = ("the bus", bus_bytes_per_ms()), "SET warpframe.memory_limit = '512MB'"
+        self.pass_rate("a pass from host memory", 4 * ROWS, (1, 5), bus)
+        self.pass_rate("a pass from pinned memory", 4 * ROWS, (10, 40), bus)
+        self.pass_rate("a pass from disk", ROWS, (1, 7), ("one reader", file_bytes_per_ms()), on_disk)
 
     def growth(self) -> None:
         outcomes, qualities = [], []
@@ -110,6 +122,5 @@ class BeyondMemory:
         if not self.file.exists():
             self.ours.rows("gpu", [f"COPY (FROM {generated(ROWS, 'float64')}) TO {quoted(self.file)}"])
         self.same_answers()
-        self.pass_rate("the host", self.limit, ("the bus", bus_bytes_per_ms()))
-        self.pass_rate("disk", "SET warpframe.memory_limit = '512MB'", ("a file", file_bytes_per_ms()))
+        self.pass_rates()
         self.growth()

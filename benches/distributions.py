@@ -16,7 +16,7 @@ from trees import TRAINING_RUNS, Trees
 Columns = dict[str, np.ndarray]
 TEST_ROWS = 50_000
 DEPTH, NATURAL_RATE, NATURAL_ROUNDS, RATE, ROUNDS = 3, 0.03, 500, 0.1, 300
-# NGBoost takes over a second for a round, so it gets fewer.
+# NGBoost takes over a second for a round, so it gets few. Its line search lengthens its steps, and we get twice as many.
 NGBOOST_ROWS, NGBOOST_ROUNDS = 20_000, 50
 FORMULA = "formula => 'a * power(x, sigmoid(b * x))', init => {a: 1, b: 0}, links => {a: 'log'}"
 
@@ -90,9 +90,12 @@ class Distributions(Trees):
             lambda: xgboost.train(options, xgboost.QuantileDMatrix(features, **labels), rounds, obj=objective),
             TRAINING_RUNS,
         )
-        return ms, lambda test: np.asarray(
-            model.inplace_predict(self.arrays.asarray(matrix(test)), predict_type="margin").tolist()
-        )
+
+        def margins(test: Columns, used: int = rounds) -> np.ndarray:
+            found = model.inplace_predict(self.arrays.asarray(matrix(test)), (0, used), predict_type="margin")
+            return np.asarray(found.tolist())
+
+        return ms, margins
 
     def calibration(self) -> None:
         train = f"natural_boosting({tree_options(NATURAL_ROUNDS, NATURAL_RATE)}) INTO m TARGET y"
@@ -109,8 +112,11 @@ class Distributions(Trees):
         peer_ms, margins = self.boosted(rows, 2 * NATURAL_ROUNDS, {"eta": NATURAL_RATE}, label=rows["y"])
         train = f"natural_boosting({tree_options(NATURAL_ROUNDS, NATURAL_RATE)}) INTO m TARGET y"
         ms, scores, _ = self.fit(train, rows, test)
-        expected = rmse(margins(test), test["y"])
-        quality = f"NLL {scores['nll']:.4f}, RMSE {scores['rmse']:.3f}; XGBoost {expected:.3f}"
+        # Only half of our trees are for the mean.
+        expected = rmse(margins(test, NATURAL_ROUNDS), test["y"])
+        quality = (
+            f"NLL {scores['nll']:.4f}, RMSE {scores['rmse']:.3f}; XGBoost's first {NATURAL_ROUNDS} trees {expected:.3f}"
+        )
         name = f"natural boosting, {self.device}, 900,000 x 80"
         self.report.compare(name, ms, ("XGBoost", peer_ms), 2, quality, scores["rmse"] <= 1.02 * expected)
 
@@ -165,7 +171,9 @@ class Distributions(Trees):
         rows, test, started = friedman(NGBOOST_ROWS, 0), friedman(5000, 1), time.perf_counter()
         expected = surprise(rows, test, n_estimators=NGBOOST_ROUNDS, learning_rate=RATE)
         peer = ("NGBoost", 1e3 * (time.perf_counter() - started))
-        ms, scores, _ = self.fit(f"natural_boosting({tree_options(NGBOOST_ROUNDS, RATE)}) INTO m TARGET y", rows, test)
+        ms, scores, _ = self.fit(
+            f"natural_boosting({tree_options(2 * NGBOOST_ROUNDS, RATE)}) INTO m TARGET y", rows, test
+        )
         name, quality = (
             f"natural boosting, cpu, {NGBOOST_ROWS:,} x 80",
             f"NLL {scores['nll']:.3f}; NGBoost {expected:.3f}",

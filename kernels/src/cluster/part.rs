@@ -97,7 +97,10 @@ impl Part {
                 let values = |shard| shards.outputs(&program, shard)?.fetch(&shards.runtime.device).map(constants);
                 success(shards.list.get(number).map(values).transpose()?)
             }
-            Command::Bin { rows, into } => success(drop(self.trees.insert(into, shards?.binned(&rows)?))),
+            Command::Bin { rows, into } => {
+                self.trees.insert(into, shards?.binned(&rows)?);
+                success(())
+            }
             Command::Tree(command) => success(command.on(&mut **find(&mut self.trees, id)?)?),
         }
     }

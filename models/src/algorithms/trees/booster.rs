@@ -82,6 +82,8 @@ pub(super) struct Booster<'a> {
     weight_scale: f64,
     /// How far a leaf may move each margin, before the learning rate.
     most_steps: Vec<f64>,
+    /// What each margin's least gain is multiplied by.
+    pub noises: Vec<f64>,
     /// What to do when the loss is no longer finite.
     pub advice: &'static str,
 }
@@ -120,7 +122,8 @@ impl<'a> Booster<'a> {
             watch: training.dataset.watch.clone(),
         };
         let weight_scale = scale_for(first.weight, count);
-        Ok(Booster { options, rows, count, grower, weight_scale, most_steps, advice: "lower learning_rate" })
+        let noises = vec![1.0; most_steps.len()];
+        Ok(Booster { options, rows, count, grower, weight_scale, most_steps, noises, advice: "lower learning_rate" })
     }
 
     fn number(&self, option: &OptionSpec) -> f64 {
@@ -148,7 +151,7 @@ impl<'a> Booster<'a> {
             l1: self.number(&REG_ALPHA) * gradient_scale,
             l2: self.number(&REG_LAMBDA) * hessian_scale,
             least_weight: (self.number(&MIN_CHILD_WEIGHT) * hessian_scale).max(1.0),
-            least_gain: self.number(&gamma(0.0)) / gain_unit,
+            least_gain: self.number(&gamma(0.0)) * self.noises[margin] / gain_unit,
             noise: NOISE,
             by_entropy: 0,
         };

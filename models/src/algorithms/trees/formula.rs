@@ -135,11 +135,11 @@ impl Formula<'_> {
         let terms = Terms::on(&mut rows.graph);
         let starts = Vec::from_iter(self.unknowns.iter().map(|unknown| terms.number(unknown.start)));
         let (value, jacobian) = self.jacobian(&starts, columns)?;
-        let suspects = Vec::from_iter([value].into_iter().chain(jacobian).map(|term| (term.node, (term - term).node)));
-        for (at, (mut node, difference)) in suspects.into_iter().enumerate() {
+        let suspects = Vec::from_iter([value].into_iter().chain(jacobian).map(|term| (term.node, (term * 0.0).node)));
+        for (at, (mut node, zeroed)) in suspects.into_iter().enumerate() {
             let mut rows = rows.fork();
             let zero = Terms::on(&mut rows.graph).number(0.0).node;
-            let is_bad = rows.graph.compare(Comparison::Distinct, difference, zero);
+            let is_bad = rows.graph.compare(Comparison::Distinct, zeroed, zero);
             rows.filter(is_bad)?;
             if rows.rows() == 0 {
                 continue;

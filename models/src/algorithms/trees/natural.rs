@@ -136,7 +136,7 @@ fn first_guess(training: &mut Training, family: Family) -> Result<Vec<f64>> {
 fn fit(training: &mut Training, family: Family) -> Result<Fitted> {
     let axis = |(at, start): (usize, f64)| match family.range(at, start) {
         [low, high] if low.is_finite() => {
-            Axis { start: start.clamp(low, high), unit: 1.0, range: [low, high], most_step: MOST_LOG_STEP }
+            Axis { start: start.clamp(low, high), range: [low, high], most_step: MOST_LOG_STEP, ..Axis::free(start) }
         }
         _ => Axis::free(start),
     };
@@ -152,7 +152,8 @@ fn fit(training: &mut Training, family: Family) -> Result<Fitted> {
     };
     fit_constants(training, &mut axes, first, known, &losses)?;
     if family.has_location() {
-        axes[0].unit = axes[1].start.exp();
+        // Weighing rows by their information would neglect those that are fitted worst, since the scale grows there.
+        (axes[0].unit, axes[0].is_even) = (axes[1].start.exp(), true);
     }
     let (raw, learned) = boost(training, &axes, known, &losses, "lower learning_rate")?;
     let terms = Terms::on(&mut training.dataset.graph);

@@ -1,5 +1,7 @@
 //! Boosts the parameters of a loss that is a row program, from the constants that minimize it.
 
+use std::f64::consts::FRAC_PI_2;
+
 use arrow::datatypes::DataType::Float32;
 use faer::prelude::Solve;
 use faer::{Mat, Side};
@@ -33,11 +35,13 @@ pub(super) struct Axis {
     pub range: [f64; 2],
     /// Of its margin, in one step.
     pub most_step: f64,
+    /// Whether its trees fit each row's own step, with all rows counting alike.
+    pub is_even: bool,
 }
 
 impl Axis {
     pub fn free(start: f64) -> Axis {
-        Axis { start, unit: 1.0, range: [f64::NEG_INFINITY, f64::INFINITY], most_step: f64::INFINITY }
+        Axis { start, unit: 1.0, range: [f64::NEG_INFINITY, f64::INFINITY], most_step: f64::INFINITY, is_even: false }
     }
 
     fn confined(self, raw: Term<'_>) -> Term<'_> {
@@ -145,8 +149,11 @@ pub(super) fn boost(
     let terms = Terms::on(&mut graph);
     let raw = axes.iter().zip(&inputs).map(|(axis, &margin)| axis.confined(terms.of(margin) * axis.unit + axis.start));
     let Slopes { loss, gradients, curvature } = losses(&Vec::from_iter(raw), &inputs[axes.len()..])?;
-    let by_margin = (axes.iter().zip(gradients).zip(curvature))
-        .flat_map(|((axis, gradient), (_, hessian))| [gradient * axis.unit, hessian * axis.unit * axis.unit]);
+    let by_margin =
+        (axes.iter().zip(gradients).zip(curvature)).flat_map(|((axis, gradient), (_, hessian))| match axis.is_even {
+            true => [gradient / hessian / axis.unit, terms.number(1.0)],
+            false => [gradient * axis.unit, hessian * axis.unit * axis.unit],
+        });
     let outputs = Vec::from_iter([loss].into_iter().chain(by_margin).map(|term| term.node));
     let not_a_number = graph.number(f64::NAN, &Float32);
     let narrowed = |output| {
@@ -162,7 +169,12 @@ pub(super) fn boost(
     booster.advice = advice;
     let measure = |booster: &mut Booster| {
         let slopes = (0..axes.len()).map(Loss::Given).map(|loss| Ok((loss, booster.rows.measure(loss)?)));
-        slopes.collect::<Result<Vec<_>>>().map(|slopes| Round { judged: slopes[0].1, slopes })
+        let slopes = slopes.collect::<Result<Vec<_>>>()?;
+        for (at, (_, own)) in slopes.iter().enumerate().filter(|(at, _)| axes[*at].is_even) {
+            // The steps' variance, from their mean size.
+            booster.noises[at] = FRAC_PI_2 * (own.gradient_size / own.weight).powi(2);
+        }
+        Ok(Round { judged: slopes[0].1, slopes })
     };
     let (sums, learned) =
         booster.run(training, &Vec::from_iter(axes.iter().map(|axis| (axis.start, axis.unit))), measure)?;
