@@ -95,7 +95,6 @@ class BeyondMemory:
     def pass_rates(self) -> None:
         bus, on_disk = ("the bus", bus_bytes_per_ms()), "SET warpframe.memory_limit = '512MB'"
         self.pass_rate("a pass from host memory", 4 * ROWS, (1, 5), bus)
-        self.pass_rate("a pass from pinned memory", 4 * ROWS, (10, 40), bus)
         self.pass_rate("a pass from disk", ROWS, (1, 7), ("one reader", file_bytes_per_ms()), on_disk)
 
     def growth(self) -> None:

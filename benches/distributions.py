@@ -92,7 +92,9 @@ class Distributions(Trees):
         )
 
         def margins(test: Columns, used: int = rounds) -> np.ndarray:
-            found = model.inplace_predict(self.arrays.asarray(matrix(test)), (0, used), predict_type="margin")
+            found = model.inplace_predict(
+                self.arrays.asarray(matrix(test)), iteration_range=(0, used), predict_type="margin"
+            )
             return np.asarray(found.tolist())
 
         return ms, margins

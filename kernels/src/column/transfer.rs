@@ -9,7 +9,7 @@ use arrow::datatypes::{DataType, Decimal128Type};
 
 use super::{Batch, Column, DeviceColumn, Unfilled, bytes_for, device_bits, is_viewed, lists, texts, unpacked};
 use crate::gpu::{Buffer, Gpu};
-use crate::program::{is_plain, is_text};
+use crate::program::is_text;
 use crate::{Device, Error, Result};
 
 /// What is to be uploaded, and where to.
@@ -107,24 +107,6 @@ impl DeviceColumn {
 }
 
 impl Batch {
-    /// Moves the values of those of these host columns that hold plain numbers to pinned memory.
-    pub(crate) fn pin(&mut self, gpu: &Gpu, columns: &[usize]) -> Result<()> {
-        let numbers = |&at: &usize| {
-            self.columns[at]
-                .host()
-                .ok()
-                .filter(|array| is_plain(array.data_type()) && array.data_type().is_primitive())
-                .map(|array| (at, array.clone()))
-        };
-        let arrays = Vec::from_iter(columns.iter().filter_map(numbers));
-        let values = arrays.iter().map(|(_, array)| fixed_values(array)).collect::<Result<Vec<_>>>()?;
-        for ((at, array), values) in arrays.into_iter().zip(gpu.pinned(&values)?) {
-            let data = ArrayData::builder(array.data_type().clone()).len(array.len()).add_buffer(values);
-            self.columns[at] = Column::Host(make_array(data.nulls(array.nulls().cloned()).build()?));
-        }
-        Ok(())
-    }
-
     /// Uploads the host columns that have a device type.
     pub fn upload(mut self, gpu: &Gpu) -> Result<Batch> {
         let mut copies = Vec::new();

@@ -18,8 +18,6 @@ use crate::{Device, Error, Result};
 /// the two keeps it from going to and fro.
 const ROOM_TO_STAY: usize = 3;
 pub(super) const ROOM_TO_SETTLE: usize = 7;
-/// By this many trips to the GPU, unchanged rows have lost as much time as pinning them takes.
-const TRIPS_TO_PIN: usize = 8;
 
 /// Some consecutive rows, and what a solver remembers about them.
 pub struct Shard {
@@ -33,8 +31,6 @@ pub struct Shard {
     /// What a pass that reports only changes has reported so far.
     pub(crate) reported: Vec<f64>,
     claim: Option<Claim>,
-    /// How often it has been fetched since its columns changed.
-    trips: usize,
 }
 
 /// A column's place in memory. It keeps that place from being used again, and does not count as a holder.
@@ -85,7 +81,6 @@ impl Shard {
             workspace: None,
             reported: Vec::new(),
             claim: None,
-            trips: 0,
         }
     }
 
@@ -169,14 +164,8 @@ impl Shard {
         };
         let is_crowded =
             |gpu: &Gpu| gpu.room() < gpu.memory_limit() / 4 && gpu.room() < room_wanted * self.batch.device_bytes();
-        let must_leave = !is_only && self.gpu().is_some_and(is_crowded);
-        self.trips = if has_changed { 0 } else { self.trips + usize::from(was_away) };
-        if must_leave {
+        if !is_only && self.gpu().is_some_and(is_crowded) {
             self.put_back(std::mem::take(&mut fetched));
-            if let (Device::Gpu(gpu), TRIPS_TO_PIN, true) = (&self.device, self.trips, was_away) {
-                // Where the system has no more to pin, the rows stay as they are.
-                let _ = self.batch.pin(gpu, &self.positions(is_own_on_host));
-            }
             return self.leave_device(runtime);
         }
         if was_away || has_changed {
@@ -194,9 +183,7 @@ impl Shard {
 
     pub(super) fn leave_device(&mut self, runtime: &Runtime) -> Result<()> {
         self.workspace = None;
-        if let (Some(gpu), own) = (self.gpu(), self.positions(is_own_on_device))
-            && !own.is_empty()
-        {
+        if let (Some(gpu), own) = (self.gpu(), self.positions(is_own_on_device)) {
             let on_host = self.batch.project(&own).download(gpu)?;
             own.into_iter().zip(on_host.columns).for_each(|(at, column)| self.batch.columns[at] = column);
         }

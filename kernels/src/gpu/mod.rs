@@ -4,7 +4,6 @@ mod compile;
 mod disk_cache;
 mod driver;
 mod memory;
-mod pinned;
 mod ring;
 
 use std::fmt;

@@ -12,7 +12,6 @@ use parking_lot::{Condvar, Mutex};
 use rayon::prelude::*;
 
 use super::driver::{Event, Handle, Stream, cuda};
-use super::pinned::is_pinned;
 use super::{Buffer, Gpu};
 use crate::Result;
 
@@ -126,16 +125,6 @@ impl Lane {
         Ok(())
     }
 
-    /// Starts copying pinned bytes, which must stay until the lane's work is complete.
-    fn send_pinned(&mut self, bytes: &[u8], to: &Buffer) -> Result<()> {
-        assert!(bytes.len() <= to.bytes());
-        self.gpu.traffic.to_device.fetch_add(bytes.len(), Relaxed);
-        // SAFETY: the range was checked.
-        unsafe {
-            cuda!(cuMemcpyHtoDAsync_v2(to.address(), bytes.as_ptr().cast(), bytes.len(), self.gpu.stream.bind()?))
-        }
-    }
-
     /// Fills pieces that fit in one slot together, with one wait for all.
     fn read(&mut self, pieces: &mut [(u64, &mut [MaybeUninit<u8>])]) -> Result<()> {
         let (slot, stream) = (self.slot().as_mut_ptr(), self.gpu.stream.bind()?);
@@ -204,18 +193,7 @@ impl Gpu {
 
     /// Copies each slice to the start of its buffer.
     pub(crate) fn upload(&self, copies: &[(&[u8], &Buffer)]) -> Result<()> {
-        let (pinned, pageable): (Vec<_>, Vec<_>) =
-            copies.iter().partition(|copy| !copy.0.is_empty() && is_pinned(copy.0));
-        if !pinned.is_empty() {
-            // One thread keeps the bus busy with these.
-            self.on_lanes(vec![pinned], |lane, all| {
-                all.flatten().try_for_each(|&(from, to)| lane.send_pinned(from, to))
-            })?;
-            if pageable.is_empty() {
-                return Ok(());
-            }
-        }
-        let pieces = pageable.into_iter().flat_map(|&(from, to): &(&[u8], &Buffer)| {
+        let pieces = copies.iter().flat_map(|&(from, to)| {
             let numbered = from.chunks(PIECE_BYTES).enumerate();
             numbered.map(move |(index, piece)| (piece, to, index * PIECE_BYTES))
         });

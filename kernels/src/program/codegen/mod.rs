@@ -203,7 +203,7 @@ fn curve_of(curve: &Curve, a: &str, words: &mut Words) -> String {
         Curve::Rank(ref knots) => {
             let (line, ranges) = knots.guide();
             let [start, slope] = line.map(|number| words.real(&DataType::Float64, number));
-            let ranges = words.address_of("int2", bytemuck::pod_collect_to_vec(&ranges));
+            let ranges = words.address_of("int2", ranges.into_iter().map(bytemuck::cast).collect());
             let knots = words.table("f64", bytemuck::cast_slice(&knots.0).to_vec());
             format!("rank_among({a}.value, {knots}, {{{start}, {slope}, {ranges}}})")
         }
