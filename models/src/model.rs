@@ -173,9 +173,9 @@ impl Model {
     }
 
     /// The names of the inputs but for the target and the event.
-    pub fn known_inputs(&self) -> Vec<&String> {
+    pub fn known_inputs(&self) -> Vec<&str> {
         let answers = self.program.graph.columns_read(self.outputs().1);
-        self.inputs.iter().enumerate().filter(|(at, _)| !answers.contains(at)).map(|(_, name)| name).collect()
+        self.inputs.iter().enumerate().filter(|(at, _)| !answers.contains(at)).map(|(_, name)| &**name).collect()
     }
 
     /// The type that an input had in training.

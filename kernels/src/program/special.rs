@@ -119,10 +119,9 @@ fn gamma_below(shape: f64, x: f64) -> f64 {
     if x > shape + 1.0 {
         return 1.0 - front * continued(x + 1.0 - shape, |n| [n * (shape - n), x + 1.0 - shape + 2.0 * n]);
     }
-    let terms = (0..MOST_TERMS).scan(1.0 / x, |term, n| {
-        *term = if n == 0 { 1.0 / shape } else { *term * x / (shape + n as f64) };
-        (*term * shape > 1e-16).then_some(*term)
-    });
+    let terms = (1..=MOST_TERMS)
+        .scan(1.0 / shape, |next, n| Some(std::mem::replace(next, *next * x / (shape + n as f64))))
+        .take_while(|term| term * shape > 1e-16);
     front * terms.sum::<f64>()
 }
 

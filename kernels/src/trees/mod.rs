@@ -25,7 +25,7 @@ pub const NONE: u32 = u32::MAX;
 /// A row is drawn at most this many times.
 pub const MOST_DRAWS: usize = 12;
 /// A node that tries few of the features goes without a histogram up to this many times as many rows.
-pub const MOST_SPARSITY: usize = 16;
+const MOST_SPARSITY: usize = 16;
 const GROWING: &str = "growing trees";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -242,6 +242,13 @@ pub struct Capacity {
     pub slots: usize,
     /// A node of up to this many rows, that tries all features, is quicker without a histogram.
     pub few_rows: usize,
+}
+
+impl Capacity {
+    /// As `few_rows`, for a node that tries only some of the features.
+    pub fn few_rows_trying(&self, tried: usize, features: usize) -> usize {
+        self.few_rows * (features / tried).min(MOST_SPARSITY)
+    }
 }
 
 pub trait TreeRows: Send {

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::cpu::{self, Evidence, Histogram, Unslotted};
 use super::{
-    BINS, BinNode, Capacity, Level, Loss, MOST_SPARSITY, Measures, NONE, NodeRows, OpenNode, ResidualCount, Sampling,
-    Split, Splits, TreeRows, TreeStart, seed_from,
+    BINS, BinNode, Capacity, Level, Loss, Measures, NONE, NodeRows, OpenNode, ResidualCount, Sampling, Split, Splits,
+    TreeRows, TreeStart, seed_from,
 };
 use crate::cluster::{Command, Remote};
 use crate::program::packed;
@@ -96,7 +96,7 @@ fn tally_in_waves(rows: &mut dyn TreePart, mut level: Level) -> Result<Tally> {
         while level.builds.len() < capacity.slots
             && let Some(mut node) = nodes.next()
         {
-            if node.rows.count() > capacity.few_rows * (rows.features() / node.features as usize).min(MOST_SPARSITY) {
+            if node.rows.count() > capacity.few_rows_trying(node.features as usize, rows.features()) {
                 node.rows.slot = level.builds.len() as u32;
                 level.builds.push(node.rows);
             }

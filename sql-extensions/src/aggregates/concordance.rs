@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array};
-use datafusion::arrow::buffer::NullBuffer;
+use datafusion::arrow::array::{ArrayRef, AsArray, Float64Array};
 use datafusion::arrow::datatypes::DataType::{self, Float64};
 use datafusion::arrow::datatypes::{FieldRef, Float64Type};
 use datafusion::common::Result;
@@ -12,7 +11,7 @@ use datafusion::logical_expr::{Accumulator, AggregateUDFImpl, GroupsAccumulator,
 use rayon::prelude::*;
 use warpframe_models::metrics::concordance;
 
-use super::gathering::{Columns, Gathering, Summary, keep_rows, state_fields};
+use super::gathering::{Columns, Gathering, Summary, state_fields, without_nulls};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Concordance(Signature);
@@ -33,10 +32,7 @@ impl Concordance {
 
 impl Summary for Concordance {
     fn condense(&self, rows: Columns) -> Result<Columns> {
-        match rows.iter().fold(None, |nulls, column| NullBuffer::union(nulls.as_ref(), column.nulls())) {
-            Some(present) => keep_rows(rows, &BooleanArray::from(present.into_inner())),
-            None => Ok(rows),
-        }
+        without_nulls(rows)
     }
 
     fn finish(&self, groups: Vec<Columns>) -> Result<ArrayRef> {

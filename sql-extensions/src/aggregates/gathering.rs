@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, BooleanArray, LargeListArray, UInt64Array, new_empty_array};
-use datafusion::arrow::buffer::OffsetBuffer;
+use datafusion::arrow::buffer::{NullBuffer, OffsetBuffer};
 use datafusion::arrow::compute::{concat, filter, prep_null_mask_filter, take_arrays};
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, UInt64Type};
 use datafusion::common::{Result, ScalarValue};
@@ -25,8 +25,15 @@ pub(super) fn state_fields(name: &str, held: Vec<DataType>) -> Vec<FieldRef> {
     held.into_iter().enumerate().map(field).collect()
 }
 
-pub(super) fn keep_rows(rows: Columns, mask: &BooleanArray) -> Result<Columns> {
+fn keep_rows(rows: Columns, mask: &BooleanArray) -> Result<Columns> {
     Ok(rows.iter().map(|column| filter(column, mask)).collect::<Result<_, _>>()?)
+}
+
+pub(super) fn without_nulls(rows: Columns) -> Result<Columns> {
+    match rows.iter().fold(None, |nulls, column| NullBuffer::union(nulls.as_ref(), column.nulls())) {
+        Some(present) => keep_rows(rows, &BooleanArray::from(present.into_inner())),
+        None => Ok(rows),
+    }
 }
 
 pub(super) struct Gathering {

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, Int64Array};
-use datafusion::arrow::buffer::NullBuffer;
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, Float64Array, Int64Array};
 use datafusion::arrow::datatypes::DataType::{self, Boolean, Float64, Int64, Null, Utf8View};
 use datafusion::arrow::datatypes::{Field, FieldRef, Float64Type, Int64Type, Schema};
 use datafusion::common::{Result, plan_err};
@@ -14,7 +13,7 @@ use datafusion::physical_plan::aggregates::order::GroupOrdering;
 use rayon::prelude::*;
 use warpframe_models::metrics::{Form, Judgement};
 
-use super::gathering::{Columns, Gathering, Summary, keep_rows, state_fields};
+use super::gathering::{Columns, Gathering, Summary, state_fields, without_nulls};
 use crate::expressions::identified_by_name;
 use crate::external;
 
@@ -92,10 +91,8 @@ impl MetricFunction {
 }
 
 impl Summary for MetricFunction {
-    fn condense(&self, mut rows: Columns) -> Result<Columns> {
-        if let Some(present) = NullBuffer::union(rows[1].nulls(), rows[2].nulls()) {
-            rows = keep_rows(rows, &BooleanArray::from(present.into_inner()))?;
-        }
+    fn condense(&self, rows: Columns) -> Result<Columns> {
+        let mut rows = without_nulls(rows)?;
         for labels in rows[1..].iter_mut().take(if self.has_scores() { 1 } else { 2 }) {
             // The two zeros are one label.
             if let Some(floats) = labels.as_primitive_opt::<Float64Type>() {

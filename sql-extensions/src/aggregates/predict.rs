@@ -51,7 +51,7 @@ impl Predict {
 
     /// A plain column binds by its name, and anything else by its place.
     fn bind(&self, model: &Model, types: &[DataType]) -> Result<Program> {
-        let inputs = &Vec::from_iter(model.known_inputs().into_iter().cloned());
+        let inputs = &model.known_inputs();
         if inputs.len() != types.len() {
             return exec_err!(
                 "predict has {} features, and the model was fitted on {}: {}",
@@ -60,7 +60,7 @@ impl Predict {
                 inputs.join(", ")
             );
         }
-        let field = |((given, usual), data_type): ((&Option<String>, &String), &DataType)| {
+        let field = |((given, usual), data_type): ((&Option<String>, &&str), &DataType)| {
             let name = match given
                 .as_ref()
                 .map(|given| (given, inputs.iter().find(|input| input.eq_ignore_ascii_case(given))))
@@ -71,7 +71,7 @@ impl Predict {
                 }
                 _ => usual,
             };
-            Ok(Field::new(name, data_type.clone(), true))
+            Ok(Field::new(*name, data_type.clone(), true))
         };
         let fields: Fields = self.names.iter().zip(inputs).zip(types).map(field).collect::<Result<_>>()?;
         // No input has this name, so nothing clashes with it.

@@ -7,7 +7,7 @@ use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 use warpframe_kernels::program::{Branch, Forest, Test, TreeNode};
 use warpframe_kernels::trees::{
-    BinNode, Level, MISSING_BIN, MOST_SPARSITY, Measures, NONE, NodeRows, OpenNode, Split, SplitRule, TreeRows,
+    BinNode, Level, MISSING_BIN, Measures, NONE, NodeRows, OpenNode, Split, SplitRule, TreeRows,
 };
 use warpframe_kernels::watch::Watch;
 
@@ -136,7 +136,7 @@ impl Grower {
         let all: Vec<u32> =
             (0..).zip(&self.features.is_categorical).map(|(feature, &is)| 2 * feature + u32::from(is)).collect();
         let (of_tree, capacity, channels) = (self.some_of(&all, self.tried[0]), rows.capacity(), self.channels);
-        let few_rows = capacity.few_rows * (all.len() / self.tried[2]).min(MOST_SPARSITY);
+        let few_rows = capacity.few_rows_trying(self.tried[2], all.len());
         let mut free: Vec<u32> = (0..capacity.slots as u32).rev().collect();
         let root = NodeRows { begin: 0, end: count as u32, slot: free.pop_if(|_| count > few_rows).unwrap_or(NONE) };
         let mut tree =

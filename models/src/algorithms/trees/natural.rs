@@ -76,7 +76,7 @@ pub(crate) fn family(options: &Options) -> Result<Family> {
     })
 }
 
-pub(super) fn slopes<'g>(family: Family, raw: &[Term<'g>], y: Term<'g>, event: Term<'g>) -> Result<Slopes<'g>> {
+fn slopes<'g>(family: Family, raw: &[Term<'g>], y: Term<'g>, event: Term<'g>) -> Result<Slopes<'g>> {
     let parameters = family.of_raw(raw);
     let loss = family.surprise(&parameters, y, event);
     let gradient =
