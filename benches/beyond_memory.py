@@ -8,7 +8,7 @@ from pathlib import Path
 
 import peers
 from ours import Warpframe, pipeline_sql, quoted
-from report import Report, print_row
+from report import Report, met, print_row
 
 ROWS, WIDTH = 10_000_000, 64
 EXCESS = 5
@@ -87,13 +87,14 @@ class BeyondMemory:
         results, times = self.ours.rows("gpu", [*settings, limit_for(rows), *fits])
         short, long = (metric(row["plan"], "bytes_to_device") for row in results[1:])
         rate, (peer, most) = (long - short) / (times[-1] - times[-2]), ceiling
-        verdict = f"{LEAST_BUS_SHARE:.0%}, " + ("met" if rate >= LEAST_BUS_SHARE * most else "**missed**")
+        verdict = f"{LEAST_BUS_SHARE:.0%}, " + met(rate >= LEAST_BUS_SHARE * most)
         cells = [f"{rate / 1e6:.1f} GB/s", peer, f"{most / 1e6:.1f} GB/s", f"{rate / most:.0%}", verdict]
         fitted = f"{iterations[0]} iterations in {times[-2]:.0f} ms, and {iterations[1]} in {times[-1]:.0f}"
         print_row(f"{name}, {rows:,} rows", *cells, fitted)
 
     def pass_rates(self) -> None:
         bus, on_disk = ("the bus", bus_bytes_per_ms()), "SET warpframe.memory_limit = '512MB'"
+        self.pass_rate("a pass from host memory", ROWS, (2, 12), bus)
         self.pass_rate("a pass from host memory", 4 * ROWS, (1, 5), bus)
         self.pass_rate("a pass from disk", ROWS, (1, 7), ("one reader", file_bytes_per_ms()), on_disk)
 
@@ -106,7 +107,7 @@ class BeyondMemory:
             qualities.append(f"{results[-1]['roc_auc']:.4f} after {times[1]:.0f} ms")
             outcomes.append((times[1], sum(row.get("memory_peak") or 0 for row in results)))
         for name, small, large in zip(("time", "peak memory"), *outcomes, strict=True):
-            verdict = f"at most {MOST_GROWTH}x, " + ("met" if large <= MOST_GROWTH * small else "**missed**")
+            verdict = f"at most {MOST_GROWTH}x, " + met(large <= MOST_GROWTH * small)
             print_row(
                 f"the pipeline's {name}, {10 * ROWS:,} rows",
                 "",

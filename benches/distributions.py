@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from ours import quoted
-from report import print_row
+from report import met, print_row
 from sklearn import datasets
 from sklearn.model_selection import KFold
 from trees import TRAINING_RUNS, Trees
@@ -59,10 +59,6 @@ def rmse(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.sqrt(np.mean((found - expected) ** 2)))
 
 
-def verdict(is_met: bool) -> str:
-    return "met" if is_met else "**missed**"
-
-
 def tree_options(rounds: int, rate: float) -> str:
     return f"n_estimators => {rounds}, learning_rate => {rate}, max_depth => {DEPTH}"
 
@@ -105,7 +101,7 @@ class Distributions(Trees):
             train, friedman(90_000, 0), friedman(TEST_ROWS, 1), ", quantiles => [0.05, 0.95]", 1
         )
         covered = np.mean((found["quantile_0_05"] <= found["y"]) & (found["y"] <= found["quantile_0_95"]))
-        target = f"NLL 2.12 and 88 to 92%, {verdict(scores['nll'] <= 2.12 and 0.88 <= covered <= 0.92)}"
+        target = f"NLL 2.12 and 88 to 92%, {met(scores['nll'] <= 2.12 and 0.88 <= covered <= 0.92)}"
         quality = f"NLL {scores['nll']:.4f}; 90% intervals cover {covered:.1%}"
         print_row(f"natural boosting, {self.device}, 90,000 x 80", f"{ms:.1f}", "", "", "", target, quality)
 
@@ -195,5 +191,5 @@ class Distributions(Trees):
             ours, expected = np.mean(found, 0)
             quality = f"NLL {ours:.3f}; NGBoost {expected:.3f}"
             print_row(
-                f"defaults on {name}, 5 folds", "", "NGBoost", "", "", f"no worse, {verdict(ours <= expected)}", quality
+                f"defaults on {name}, 5 folds", "", "NGBoost", "", "", f"no worse, {met(ours <= expected)}", quality
             )
