@@ -54,6 +54,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether any machine would fail alike on these rows.
+    pub fn is_of_data(&self) -> bool {
+        matches!(self, Error::Infinity(_) | Error::Data(_) | Error::Arrow(_) | Error::Function(_))
+    }
+
     pub fn is_device_full(&self) -> bool {
         match self {
             Error::OutOfMemory { .. } | Error::TooLarge { is_on_gpu: true, .. } => true,

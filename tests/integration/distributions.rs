@@ -67,6 +67,9 @@ fn censored_times_give_their_scale_and_shape(db: &Db) {
     assert!(found[0] > 0.97 && found[1] > 0.95 && found[2].abs() < 0.03 && found[3].abs() < 0.02, "{found:?}");
     let aggregate = db.numbers("SELECT concordance_index(days, prediction, seen) FROM PREDICT(m, test) /* cpu */");
     assert!(aggregate[0] > 0.6 && aggregate == db.numbers("SELECT concordance FROM EVALUATE(m, test)"));
+    let error = db.error("SET warpframe.memory_limit = '1KB'; FROM EVALUATE(m, test)");
+    assert!(error.starts_with("the concordance needs all rows at once"), "{error}");
+    db.run("RESET warpframe.memory_limit");
 
     db.run(
         "TRAIN weibull_boosting(event => 'seen', n_estimators => 2, learning_rate => grid(0.01, 0.5)) INTO m TARGET days

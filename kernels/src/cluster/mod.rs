@@ -22,7 +22,7 @@ pub trait Link: Send + Sync {
     fn workers(&self) -> &[String];
 
     /// Sends each part its message, and waits for all the answers.
-    fn exchange(&self, messages: Vec<Vec<u8>>) -> Result<Vec<bytes::Bytes>>;
+    fn exchange(&self, messages: Vec<Vec<u8>>) -> Result<Vec<arrow::buffer::Buffer>>;
 
     fn warn(&self, warning: String);
 }

@@ -74,12 +74,8 @@ impl Part {
             }
         }
         command.map_or(Ok(Vec::new()), |command| self.obey(id, command)).or_else(|error| {
-            encode(&Err::<(), _>(match error {
-                Error::Infinity(_) | Error::Data(_) | Error::Arrow(_) | Error::Function(_) => {
-                    Failure::OfData(error.to_string())
-                }
-                _ => Failure::OfWorker(error.to_string()),
-            }))
+            let failure = if error.is_of_data() { Failure::OfData } else { Failure::OfWorker };
+            encode(&Err::<(), _>(failure(error.to_string())))
         })
     }
 

@@ -77,7 +77,7 @@ impl Remote {
             let (_turn, chores) = (turn.lock(), std::mem::take(&mut *chores.lock()));
             link.exchange(commands.iter().map(|command| encode(&(&chores, self.id, command))).collect::<Result<_>>()?)?
         };
-        let read = |(part, answer): (usize, &bytes::Bytes)| match commands[part] {
+        let read = |(part, answer): (usize, &arrow::buffer::Buffer)| match commands[part] {
             None => Ok(None),
             Some(_) => decode::<Result<T, Failure>>(answer)?.map(Some).map_err(|failure| match failure {
                 Failure::OfData(cause) => Error::Data(cause),

@@ -9,10 +9,13 @@ use crate::{Device, Result};
 
 /// An input that a GPU cannot hold whole is cut into shards of this part of its memory.
 const SHARDS_TO_A_DEVICE: usize = 32;
+/// Smaller shards spend too much of their time on getting started, so they may be twice that part of what is beyond this.
+const EFFICIENT_SHARD_BYTES: usize = 128 << 20;
 
 impl Gpu {
     pub fn shard_bytes(&self) -> usize {
-        (self.capacity() / SHARDS_TO_A_DEVICE).max(1)
+        let enlarged = 2 * self.capacity().saturating_sub(EFFICIENT_SHARD_BYTES) / SHARDS_TO_A_DEVICE;
+        (self.capacity() / SHARDS_TO_A_DEVICE).max(enlarged.min(EFFICIENT_SHARD_BYTES)).max(1)
     }
 
     /// Whether a batch of this size may stay, once it is there.

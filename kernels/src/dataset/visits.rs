@@ -161,25 +161,23 @@ impl Shards {
 
     /// Has shards step down until the first device has room for something that needs all rows at once, or refuses that.
     pub(crate) fn make_room(&mut self, purpose: &'static str, needed: usize) -> Result<Option<Claim>> {
-        let runtime = &self.runtime;
-        let too_large = |limit| Err(Error::TooLarge { purpose, needed, limit, is_on_gpu: runtime.device.is_gpu() });
-        match (&runtime.device, &runtime.host) {
-            (Device::Gpu(gpu), _) if needed > gpu.memory_limit() => too_large(gpu.memory_limit()),
-            (Device::Gpu(gpu), _) => {
-                let wanted = needed + if self.list.len() > 1 { 3 * gpu.shard_bytes() } else { 0 };
-                let movable = if self.list.len() > 1 { &mut self.list[..] } else { &mut [] };
-                evict(movable, &runtime.device, runtime, |_| gpu.room() >= wanted).map(|_| None)
-            }
-            (Device::Cpu, None) => Ok(None),
-            (Device::Cpu, Some(host)) => {
-                let mut shards = self.list.iter_mut().rev().filter(|_| needed <= host.budget.limit());
-                loop {
-                    match (host.budget.claim(needed), shards.next()) {
-                        (Some(claim), _) => return Ok(Some(claim)),
-                        (None, Some(shard)) => shard.spill(runtime)?,
-                        (None, None) => return too_large(host.budget.limit()),
-                    }
-                }
+        let Device::Gpu(gpu) = &self.runtime.device else { return self.make_room_on_host(purpose, needed) };
+        if needed > gpu.memory_limit() {
+            return Err(Error::TooLarge { purpose, needed, limit: gpu.memory_limit(), is_on_gpu: true });
+        }
+        let wanted = needed + if self.list.len() > 1 { 3 * gpu.shard_bytes() } else { 0 };
+        let movable = if self.list.len() > 1 { &mut self.list[..] } else { &mut [] };
+        evict(movable, &self.runtime.device, &self.runtime, |_| gpu.room() >= wanted).map(|_| None)
+    }
+
+    pub(crate) fn make_room_on_host(&mut self, purpose: &'static str, needed: usize) -> Result<Option<Claim>> {
+        let Some(host) = &self.runtime.host else { return Ok(None) };
+        let (limit, mut shards) = (host.budget.limit(), self.list.iter_mut().rev());
+        loop {
+            match (host.budget.claim(needed), shards.next().filter(|_| needed <= limit)) {
+                (Some(claim), _) => return Ok(Some(claim)),
+                (None, Some(shard)) => shard.spill(&self.runtime)?,
+                (None, None) => return Err(Error::TooLarge { purpose, needed, limit, is_on_gpu: false }),
             }
         }
     }

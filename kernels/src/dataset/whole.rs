@@ -1,7 +1,7 @@
 //! The few things that need a column's rows all together: order statistics, rankings and permutations. Of a cluster's
 //! rows, those columns come to this machine.
 
-use arrow::array::AsArray;
+use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
 use rayon::prelude::*;
@@ -195,6 +195,20 @@ impl Dataset {
     /// As [`Steps::areas`], with nothing else brought to the host.
     pub fn areas(&mut self, score: NodeId, is_positive: NodeId) -> Result<[Option<f64>; 2]> {
         self.on_one_machine(&[score, is_positive], RANKING, |shards, program| shards.areas(&program))
+    }
+
+    /// The values of `nodes` on the host, and the claim on `row_bytes` there for each row.
+    pub fn on_host(
+        &mut self,
+        nodes: &[NodeId],
+        purpose: &'static str,
+        row_bytes: usize,
+    ) -> Result<(Vec<ArrayRef>, Option<Claim>)> {
+        self.on_one_machine(nodes, purpose, |shards, program| {
+            let claim = shards.make_room_on_host(purpose, shards.rows() * row_bytes)?;
+            let parts = shards.list.iter().map(|shard| shards.outputs(&program, shard)?.fetch(&shards.runtime.device));
+            Ok((join(&program, &parts.collect::<Result<Vec<_>>>()?)?, claim))
+        })
     }
 
     /// The same rows as one shard that stays in memory, with only what `nodes` are computed from.

@@ -5,6 +5,7 @@
 //! other is in flight.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -104,16 +105,33 @@ impl Lane {
 
     /// Starts copying the first `bytes` of the slot, and moves on to the other slot.
     pub fn send(&mut self, bytes: usize, to: &Buffer, offset: usize) -> Result<()> {
-        assert!(bytes <= SLOT_BYTES && offset + bytes <= to.bytes());
-        self.gpu.traffic.to_device.fetch_add(bytes, Relaxed);
-        let slots = self.slots();
-        let (to, from) = (to.address() + offset as u64, slots.filling.memory.0);
-        let stream = slots.stream.bind()?;
+        self.start_copy(0..bytes, to, offset).and_then(|()| self.turn())
+    }
+
+    /// The slot must not be written to again before [`Lane::turn`].
+    fn start_copy(&mut self, part: Range<usize>, to: &Buffer, offset: usize) -> Result<()> {
+        assert!(part.end <= SLOT_BYTES && offset + part.len() <= to.bytes());
+        self.gpu.traffic.to_device.fetch_add(part.len(), Relaxed);
+        let (stream, from) = (self.slots().stream.bind()?, self.slots().filling.memory.0.wrapping_add(part.start));
         // SAFETY: both ranges were checked, and the slot is not reused before its event.
-        unsafe { cuda!(cuMemcpyHtoDAsync_v2(to, from.cast(), bytes, stream))? };
+        unsafe { cuda!(cuMemcpyHtoDAsync_v2(to.address() + offset as u64, from.cast(), part.len(), stream)) }
+    }
+
+    fn turn(&mut self) -> Result<()> {
+        let slots = self.slots();
         slots.filling.copied.record(slots.stream)?;
         std::mem::swap(&mut slots.filling, &mut slots.in_flight);
         slots.filling.copied.wait()
+    }
+
+    /// Sends pieces that fit in one slot together, with one event for all.
+    fn write_together(&mut self, pieces: &[(&[u8], &Buffer, usize)]) -> Result<()> {
+        let parts = Vec::from_iter(
+            pieces.iter().scan(0, |end, piece| Some(std::mem::replace(end, *end + piece.0.len())..*end)),
+        );
+        pieces.iter().zip(&parts).for_each(|(piece, part)| self.slot()[part.clone()].copy_from_slice(piece.0));
+        pieces.iter().zip(parts).try_for_each(|(&(_, to, offset), part)| self.start_copy(part, to, offset))?;
+        self.turn()
     }
 
     /// Copies bytes of any length through the slots.
@@ -160,6 +178,20 @@ impl Drop for Lane {
     }
 }
 
+/// A turn of a slot costs as much as sending a few hundred kilobytes, so small pieces take one together.
+fn grouped<T>(pieces: impl Iterator<Item = T>, bytes: impl Fn(&T) -> usize) -> Vec<Vec<T>> {
+    let (mut groups, mut room) = (Vec::<Vec<T>>::new(), 0);
+    for piece in pieces {
+        if bytes(&piece) > room {
+            groups.push(Vec::new());
+            room = PIECE_BYTES;
+        }
+        room -= bytes(&piece);
+        groups.last_mut().expect("no piece is empty").push(piece);
+    }
+    groups
+}
+
 impl Gpu {
     /// Shares `tasks` among lanes. Each call of `work` pulls tasks until none is left. Earlier
     /// work is complete before any lane starts, and the lanes' work is complete on return.
@@ -197,9 +229,9 @@ impl Gpu {
             let numbered = from.chunks(PIECE_BYTES).enumerate();
             numbered.map(move |(index, piece)| (piece, to, index * PIECE_BYTES))
         });
-        self.on_lanes(pieces.collect(), |lane, pieces| {
-            for (from, to, offset) in pieces {
-                lane.write(from, to, offset)?;
+        self.on_lanes(grouped(pieces, |piece| piece.0.len()), |lane, groups| {
+            for group in groups {
+                lane.write_together(&group)?;
             }
             Ok(())
         })
@@ -207,21 +239,11 @@ impl Gpu {
 
     /// Fills each slice from its buffer, starting at the given byte.
     pub(crate) fn download(&self, copies: Vec<(&Buffer, usize, &mut [MaybeUninit<u8>])>) -> Result<()> {
-        let (mut groups, mut room) = (Vec::new(), 0);
-        for (from, offset, to) in copies {
+        let pieces = copies.into_iter().flat_map(|(from, offset, to)| {
             assert!(offset + to.len() <= from.bytes());
-            for (index, piece) in to.chunks_mut(PIECE_BYTES).enumerate() {
-                if piece.len() > room {
-                    groups.push(Vec::new());
-                    room = PIECE_BYTES;
-                }
-                room -= piece.len();
-                let address = from.address() + (offset + index * PIECE_BYTES) as u64;
-                let last = groups.len() - 1;
-                groups[last].push((address, piece));
-            }
-        }
-        self.on_lanes(groups, |lane, groups| {
+            (from.address() + offset as u64..).step_by(PIECE_BYTES).zip(to.chunks_mut(PIECE_BYTES))
+        });
+        self.on_lanes(grouped(pieces, |piece| piece.1.len()), |lane, groups| {
             for mut group in groups {
                 lane.read(&mut group)?;
             }

@@ -37,6 +37,7 @@ pub(super) fn apply(node: &Node, args: &[Operand], rows: usize, functions: &dyn 
         Op::Not => Arc::new(boolean::not(column(0)?.as_boolean())?),
         Op::Negate => numeric::neg_wrapping(&column(0)?)?,
         Op::IsNull => Arc::new(boolean::is_null(&column(0)?)?),
+        Op::If if column(0)?.as_boolean().true_count() == rows => column(1)?,
         Op::If => zip(column(0)?.as_boolean(), &args[1], &args[2])?,
         Op::Cast(mode) => convert(&column(0)?, to, mode)?,
         Op::Call(name) => functions.call(name, args, rows, to)?,

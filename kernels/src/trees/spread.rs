@@ -31,10 +31,18 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
-    pub fn append(&mut self, later: &Tally) {
-        self.lengths.extend(&later.lengths);
-        self.bins.extend(&later.bins);
-        self.sums.extend(&later.sums);
+    pub fn concat(mut parts: Vec<Tally>) -> Tally {
+        fn joined<T: Copy>(parts: &[Tally], list: fn(&Tally) -> &[T]) -> Vec<T> {
+            Vec::from_iter(parts.iter().map(list)).concat()
+        }
+        if parts.len() == 1 {
+            return parts.remove(0);
+        }
+        Tally {
+            lengths: joined(&parts, |own| &own.lengths),
+            bins: joined(&parts, |own| &own.bins),
+            sums: joined(&parts, |own| &own.sums),
+        }
     }
 }
 
@@ -89,8 +97,7 @@ impl TreeCommand {
 
 /// Large nodes get histograms, as many at a time as there are slots.
 fn tally_in_waves(rows: &mut dyn TreePart, mut level: Level) -> Result<Tally> {
-    let (capacity, mut all, mut nodes) =
-        (rows.capacity(), Tally::default(), std::mem::take(&mut level.nodes).into_iter());
+    let (capacity, mut all, mut nodes) = (rows.capacity(), Vec::new(), std::mem::take(&mut level.nodes).into_iter());
     while nodes.len() > 0 {
         (level.nodes, level.builds) = (Vec::new(), Vec::new());
         while level.builds.len() < capacity.slots
@@ -102,9 +109,9 @@ fn tally_in_waves(rows: &mut dyn TreePart, mut level: Level) -> Result<Tally> {
             }
             level.nodes.push(node);
         }
-        all.append(&rows.tally(&level)?);
+        all.push(rows.tally(&level)?);
     }
-    Ok(all)
+    Ok(Tally::concat(all))
 }
 
 /// All parts' tallies of some nodes.

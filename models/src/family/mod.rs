@@ -4,8 +4,10 @@
 //! not, and depends on the censoring, so there it is the diagonal of what each row's time at risk adds.
 
 use std::f64::consts::{LN_2, PI, TAU};
+use std::sync::Arc;
 
 use arrow::datatypes::DataType::Int32;
+use parking_lot::Mutex;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use warpframe_kernels::program::Comparison::{Equal, Greater, GreaterOrEqual};
@@ -77,7 +79,14 @@ fn tabulated_information(rate: Term<'_>, shape: f64) -> Term<'_> {
         let rate = (knot as f64 * TABLE_STEP - TABLE_RANGE).exp();
         dispersion_information(rate, shape) * (2.0 + 1.0 / (rate * (1.0 + shape)))
     };
-    let table: Vec<f64> = (0..=(2.0 * TABLE_RANGE / TABLE_STEP) as usize).into_par_iter().map(correction).collect();
+    // A fit asks at each step, and a fit for each group in each group.
+    static LAST: Mutex<Option<(f64, Arc<[f64]>)>> = Mutex::new(None);
+    let known = LAST.lock().clone().filter(|last| last.0 == shape).map(|last| last.1);
+    let table = known.unwrap_or_else(|| {
+        let table: Arc<[f64]> =
+            (0..=(2.0 * TABLE_RANGE / TABLE_STEP) as usize).into_par_iter().map(correction).collect();
+        LAST.lock().insert((shape, table)).1.clone()
+    });
     let place = (rate.ln().within([-TABLE_RANGE, TABLE_RANGE]) + TABLE_RANGE) / TABLE_STEP;
     let knot = place.call("floor");
     let [below, above] = [0, 1].map(|first| {

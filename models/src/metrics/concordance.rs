@@ -4,6 +4,9 @@ use rayon::prelude::*;
 
 use super::ratio;
 
+/// A row's three numbers, its sorted copy, and its count.
+pub(super) const CONCORDANCE_ROW_BYTES: usize = 64;
+
 /// How many ranks have been added below each, as a Fenwick tree.
 struct Ranks(Vec<u64>);
 

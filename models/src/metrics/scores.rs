@@ -8,6 +8,7 @@ use warpframe_kernels::passes::{ColumnMoments, Moments};
 use warpframe_kernels::program::{Arithmetic, Comparison, Dense, DenseKind, NodeId, Op};
 use warpframe_kernels::ranking::surprise;
 
+use super::concordance::CONCORDANCE_ROW_BYTES;
 use super::contingency::{Contingency, Rate};
 use super::{concordance, mean};
 use crate::calculus::Terms;
@@ -241,7 +242,8 @@ impl<'a> Scorer<'a> {
 
     fn concordance(&mut self) -> Result<Option<f64>> {
         let &[prediction, .., event, time] = self.outputs else { return Ok(None) };
-        let columns = self.dataset.collect(&[time, prediction, event])?;
+        let (columns, _claim) =
+            self.dataset.on_host(&[time, prediction, event], "the concordance", CONCORDANCE_ROW_BYTES)?;
         let [times, predictions, events] = [0, 1, 2].map(|at| columns[at].as_primitive::<Float64Type>().values());
         Ok(concordance(times, predictions, events))
     }

@@ -22,6 +22,7 @@ use warpframe_models::registry::{ALGORITHMS, Algorithm, Call};
 
 use super::concordance::Concordance;
 use super::fit::Fit;
+use super::variance::Variance;
 use super::{MetricFunction, Predict};
 use crate::expressions::GraphFunction;
 use crate::external;
@@ -146,7 +147,8 @@ impl Calls<'_> {
             Formula::R2 => {
                 let actual =
                     self.scalar(call, GraphFunction::udf("(target)".into(), Some(name), first_if_paired), pair)?;
-                let variance = scalar(call, "nullif", vec![calling(call, "var_pop", vec![actual]), number("0")]);
+                let variance = self.aggregate(call, Variance::default().into(), vec![actual])?;
+                let variance = scalar(call, "nullif", vec![variance, number("0")]);
                 binary(number("1"), BinaryOperator::Minus, binary(usual, BinaryOperator::Divide, variance))
             }
             _ => usual,

@@ -7,8 +7,10 @@ mod fit;
 mod gathering;
 mod metric;
 mod predict;
+mod variance;
 
 pub(crate) use calls::{function_names, resolve_calls};
 pub(crate) use fit::reporting_to;
 pub(crate) use metric::MetricFunction;
 pub(crate) use predict::Predict;
+pub(crate) use variance::VARIANCE;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use datafusion::arrow::array::{ArrayRef, AsArray, LargeBinaryArray, UInt64Array};
-use datafusion::arrow::buffer::OffsetBuffer;
+use datafusion::arrow::buffer::{Buffer, OffsetBuffer};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, UInt64Type};
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::execution::TaskContext;
@@ -178,7 +178,7 @@ impl std::fmt::Debug for Line {
 }
 
 impl Line {
-    async fn one_from_each(&self, answers: &mut SendableRecordBatchStream) -> Result<Vec<Bytes>, String> {
+    async fn one_from_each(&self, answers: &mut SendableRecordBatchStream) -> Result<Vec<Buffer>, String> {
         let mut found = vec![None; self.outboxes.len()];
         while found.iter().any(Option::is_none) {
             self.watch.check().map_err(|error| error.to_string())?;
@@ -187,7 +187,7 @@ impl Line {
             let (task, answer) =
                 (batch.column(0).as_primitive::<UInt64Type>().value(0), batch.column(1).as_binary::<i64>());
             *found.get_mut(task as usize).ok_or("an unknown task has answered")? =
-                Some(Bytes::copy_from_slice(answer.value(0)));
+                Some(answer.values().slice_with_length(answer.value_offsets()[0] as usize, answer.value(0).len()));
         }
         Ok(found.into_iter().flatten().collect())
     }
@@ -198,7 +198,7 @@ impl Link for Line {
         &self.workers
     }
 
-    fn exchange(&self, messages: Vec<Vec<u8>>) -> warpframe_kernels::Result<Vec<Bytes>> {
+    fn exchange(&self, messages: Vec<Vec<u8>>) -> warpframe_kernels::Result<Vec<Buffer>> {
         let (mut state, _timer) = (self.answers.lock(), self.traffic.waiting.timer());
         let answers = state.as_mut().map_err(|why| Error::Cluster(why.clone()))?;
         self.traffic.exchanges.add(1);
@@ -208,7 +208,7 @@ impl Link for Line {
             let _ = outbox.unbounded_send(message.into());
         }
         let found = self.runtime.block_on(self.one_from_each(answers)).inspect_err(|why| *state = Err(why.clone()));
-        self.traffic.bytes_from_workers.add(found.iter().flatten().map(Bytes::len).sum());
+        self.traffic.bytes_from_workers.add(found.iter().flatten().map(Buffer::len).sum());
         self.watch.check().and(found.map_err(Error::Cluster))
     }
 

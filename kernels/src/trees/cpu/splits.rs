@@ -308,16 +308,17 @@ impl<'a> Scan<'a> {
 
 impl Evidence<'_> {
     pub(super) fn tally(self, level: &Level) -> Tally {
-        let runs = level.nodes.par_iter().fold(
-            || (Scan::new(self, level), Tally::default()),
-            |(mut scan, mut tally), node| {
-                (0..node.features as usize).for_each(|attempt| scan.tally(node, attempt, &mut tally));
-                (scan, tally)
-            },
-        );
-        let mut all = Tally::default();
-        Vec::from_par_iter(runs.map(|run| run.1)).iter().for_each(|run| all.append(run));
-        all
+        let of_node = |scan: &mut Scan, node: &OpenNode| {
+            let most = node.rows.count().min(BINS) * node.features as usize;
+            let mut tally = Tally {
+                lengths: Vec::new(),
+                bins: Vec::with_capacity(most),
+                sums: Vec::with_capacity(most * self.channels),
+            };
+            (0..node.features as usize).for_each(|attempt| scan.tally(node, attempt, &mut tally));
+            tally
+        };
+        Tally::concat(level.nodes.par_iter().map_init(|| Scan::new(self, level), of_node).collect())
     }
 
     /// For some of the level's nodes.

@@ -10,10 +10,10 @@ use warpframe_kernels::program::{Graph, NodeId};
 use warpframe_kernels::trees::{Loss, Objective};
 
 use super::booster::{Booster, Round};
-use crate::Result;
 use crate::calculus::{Term, Terms};
 use crate::model::Parameter;
 use crate::registry::Training;
+use crate::{Error, Result};
 
 const MOST_ITERATIONS: usize = 100;
 /// The constants are found once a step would gain less than this share of what the loss varies by among the rows.
@@ -122,8 +122,12 @@ pub(super) fn fit_constants(
         if gain.is_nan() || gain.abs() <= TOLERANCE * here.loss_deviation {
             break;
         }
-        // A step out of a function's domain is just too long.
-        match means(training, &trial, known, losses).ok().flatten().filter(|there| there.loss < here.loss) {
+        let there = match means(training, &trial, known, losses) {
+            // A step out of a function's domain is just too long.
+            Err(Error::Kernel(error)) if error.is_of_data() => None,
+            there => there?,
+        };
+        match there.filter(|there| there.loss < here.loss) {
             Some(there) => {
                 axes.copy_from_slice(&trial);
                 (here, caution) = (there, (caution / 10.0).max(1e-9));

@@ -44,6 +44,7 @@ pub(super) fn function(call: &AggregateFunctionExpr, values: &Values) -> Lowered
         ("min", [_]) => Some(Function::Least),
         ("max", [_]) => Some(Function::Most),
         ("median", [Float32 | Float64 | Decimal128(..)]) => Some(Function::Median),
+        (crate::aggregates::VARIANCE, [_]) => Some(Function::Covariance { of_sample: false }),
         ("var" | "var_pop", [_]) | ("covar_samp" | "covar_pop", [_, _]) if are_numbers => {
             Some(Function::Covariance { of_sample: !name.ends_with("pop") })
         }
