@@ -23,6 +23,7 @@ import pyarrow.parquet as pq
 from beyond_memory import BeyondMemory
 from data import Split
 from distributions import Distributions
+from neighbours import Neighbours
 from ours import Warpframe, pipeline_sql, quoted
 from relational import Relational
 from report import Report, print_memory, print_row
@@ -216,6 +217,12 @@ class Benchmark:
         for job in (suite.calibration, suite.weibull, suite.formula, suite.ngboost):
             job()
 
+    def neighbours(self) -> None:
+        Neighbours(self.ours, self.report, "gpu", self.options.only).run()
+
+    def cpu_neighbours(self) -> None:
+        Neighbours(self.ours, self.report, "cpu", self.options.only).run()
+
     def embedded(self) -> None:
         self.serving.embedded()
 
@@ -228,9 +235,9 @@ class Benchmark:
 
 SUITES = ["gpu", "auto", "resident", "cpu", "memory", "files", "cold", "csv", "start", "trees", "cpu_trees"]
 SUITES += ["tpch", "tpch_auto", "operations", "features", "embedded", "flight", "load", "toolkit", "cpu_toolkit"]
-SUITES += ["beyond_memory", "cluster", "distributions", "cpu_distributions"]
+SUITES += ["beyond_memory", "cluster", "distributions", "cpu_distributions", "neighbours", "cpu_neighbours"]
 SUITES_WITHOUT_A_GPU = ["cpu", "memory", "csv", "start", "cpu_trees", "embedded", "flight", "load", "cpu_toolkit"]
-SUITES_WITHOUT_A_GPU += ["cpu_distributions"]
+SUITES_WITHOUT_A_GPU += ["cpu_distributions", "cpu_neighbours"]
 
 
 def main() -> int:
@@ -243,7 +250,9 @@ def main() -> int:
     parser.add_argument("--runs", type=int, default=9, help="timed runs for each median")
     parser.add_argument("--tpch-queries", type=Path, help="what `cargo run --example tpch_queries` prints")
     parser.add_argument("--serving-times", type=Path, help="a release build of the example serving_times")
-    parser.add_argument("--only", default="", help="a regular expression that picks the toolkit's workloads")
+    parser.add_argument(
+        "--only", default="", help="a regular expression that picks the toolkit's or the neighbours' workloads"
+    )
     parser.add_argument("--rows", type=int, default=1_000_000, help="of the toolkit's tables")
     arguments = parser.parse_args()
     if arguments.warpframe is None:

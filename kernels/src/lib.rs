@@ -1,6 +1,7 @@
 //! Everything in Warpframe that touches rows: devices, columns, row programs, the Parquet and CSV
 //! readers, and the data passes, each with a CUDA kernel and a CPU twin.
 
+mod array;
 pub mod cluster;
 pub mod column;
 pub mod csv;
@@ -8,13 +9,16 @@ pub mod dataset;
 mod error;
 pub mod gpu;
 pub mod ipc;
+pub mod manifold;
 pub mod memory;
+pub mod neighbours;
 pub mod parquet;
 pub mod passes;
 mod products;
 pub mod program;
 pub mod ranking;
 pub mod relational;
+pub mod sets;
 mod simd;
 pub mod sparse;
 pub mod text;

@@ -16,7 +16,7 @@ use crate::options::{self, OptionSpec, Options};
 use crate::registry::Task;
 use crate::{Result, refuse};
 
-const OUTPUT: OptionSpec = OptionSpec {
+pub(crate) const OUTPUT: OptionSpec = OptionSpec {
     names: &["output"],
     kind: options::Kind::Text,
     about: "The name of the prediction column, and the prefix of the others.",
@@ -50,7 +50,7 @@ pub enum Application {
     Predict(Options),
     Transform,
     /// What a transformer or clusterer gives when it is called on a relation.
-    Call,
+    Call(Task),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -211,6 +211,7 @@ impl<'a> Binding<'a> {
                     .map(|(component, &node)| (format!("probability_{component}"), node));
                 (outputs[0], each.chain([("score".into(), outputs[1])]).collect())
             }
+            Head::Membership => (outputs[0], vec![("probability".into(), outputs[1])]),
             Head::Detector => (outputs[0], vec![("score".into(), outputs[1])]),
             Head::Parametric { parameters, .. } => {
                 let names = numbered(parameters.iter().map(|name| format!("parameter_{}", as_suffix(name))));
@@ -273,11 +274,13 @@ impl Model {
             (Application::Predict(_), Head::Transformer { .. }) => {
                 refuse!("the model is a transformer ({}); use TRANSFORM", self.algorithm)
             }
+            (_, Head::Search { .. }) => refuse!("the model is of {}; use NEIGHBORS", self.algorithm),
             (_, Head::Transformer { names, dropped }) => binding.transform(names, dropped),
             (Application::Predict(options), _) => binding.predict(options),
-            (Application::Call, Head::Clusterer | Head::Mixture | Head::Detector) => {
-                let cluster = binding.bind(&self.program.outputs[..1])?[0];
-                binding.append(vec![("prediction".into(), cluster)], "rename it first")
+            (Application::Call(task), _) => {
+                let names = Vec::from_iter(task.added_columns().into_iter().map(|(name, _)| name.to_owned()));
+                let outputs = binding.bind(&self.program.outputs[..names.len()])?;
+                binding.append(names.into_iter().zip(outputs).collect(), "rename it first")
             }
             _ => refuse!("the model is not a transformer ({}); use PREDICT", self.algorithm),
         }

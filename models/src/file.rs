@@ -11,7 +11,7 @@ use crate::{Error, Result, refuse};
 
 const MAGIC: &[u8; 8] = b"WARPFRM\0";
 /// Each version has only added operations, heads and optional fields.
-const FORMAT_VERSION: u32 = 4;
+const FORMAT_VERSION: u32 = 5;
 
 /// What a list of models shows. It comes first, so that the rest need not be read.
 #[derive(Debug, Serialize, Deserialize)]
@@ -98,7 +98,10 @@ impl Model {
         let types: Vec<_> = outputs.iter().map(|&id| graph.data_type(id)).collect();
         match (&self.head, &types[..]) {
             (Head::Transformer { names, .. }, _) => names.len() == outputs.len(),
-            (Head::Clusterer | Head::Detector, [Int32, Float64]) | (Head::Regressor { .. }, [Float64, Float64]) => true,
+            (Head::Clusterer | Head::Detector | Head::Membership, [Int32, Float64])
+            | (Head::Regressor { .. }, [Float64, Float64])
+            | (Head::Density, [Float64]) => true,
+            (Head::Search { directory, neighbours }, _) => *neighbours > 0 && directory.takes(&types),
             (Head::Parametric { parameters, family, .. }, _) => {
                 types.iter().all(|&data_type| *data_type == Float64)
                     && types.len() == 1 + parameters.len() + self.head.answers()

@@ -21,6 +21,7 @@ pub mod names;
 pub mod options;
 pub mod pipeline;
 pub mod registry;
+mod search;
 mod shap;
 mod statistics;
 mod target;
@@ -30,6 +31,7 @@ pub use columns::SPLIT_COLUMN;
 pub use evaluate::{Evaluation, Report};
 pub use exchange::ImportedColumns;
 pub use model::{Model, Parameter};
+pub use search::{NEIGHBORS_OPTIONS, PAIRWISE_OPTIONS, Pairing};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

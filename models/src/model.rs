@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray};
 use arrow::datatypes::DataType;
 use serde::{Deserialize, Serialize};
+use warpframe_kernels::neighbours::Directory;
 use warpframe_kernels::program::{Constant, NodeId, Program};
 
 use crate::family::Family;
@@ -43,6 +44,14 @@ pub(crate) enum Head {
     Clusterer,
     Mixture,
     Detector,
+    Membership,
+    Density,
+    /// Its outputs are the features.
+    Search {
+        directory: Arc<Directory>,
+        /// How many NEIGHBORS gives by default.
+        neighbours: usize,
+    },
     Regressor {
         target: String,
     },
@@ -70,6 +79,9 @@ impl Head {
             Head::Clusterer => Task::Clusterer,
             Head::Mixture => Task::Mixture,
             Head::Detector => Task::Detector,
+            Head::Membership => Task::Membership,
+            Head::Density => Task::Density,
+            Head::Search { .. } => Task::Search,
             Head::Regressor { .. } => Task::Regressor,
             Head::Parametric { family: None, .. } => Task::Formula,
             Head::Parametric { family: Some(Family::Weibull), .. } => Task::Survival,

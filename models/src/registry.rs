@@ -4,11 +4,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
 use warpframe_kernels::dataset::Dataset;
+use warpframe_kernels::neighbours::Directory;
 use warpframe_kernels::program::{NodeId, NodeMap, Program};
 
-use crate::algorithms::{bayes, cluster, decomposition, linear, preprocessing, trees};
+use crate::algorithms::{bayes, cluster, decomposition, linear, manifold, neighbours, preprocessing, trees};
 use crate::columns::in_floats;
 use crate::features::{Feature, Source, SparseFeature};
 use crate::model::Parameter;
@@ -17,6 +19,7 @@ use crate::options::{CATEGORICAL_FEATURES, OptionSpec, Options, Value};
 use crate::target::{Classes, Target};
 use crate::{Result, refuse};
 
+/// Those that TRAIN can store.
 pub static ALGORITHMS: &[&Algorithm] = &[
     &preprocessing::STANDARDIZE,
     &preprocessing::MIN_MAX_SCALER,
@@ -39,8 +42,14 @@ pub static ALGORITHMS: &[&Algorithm] = &[
     &decomposition::TRUNCATED_SVD,
     &decomposition::GAUSSIAN_RANDOM_PROJECTION,
     &decomposition::SPARSE_RANDOM_PROJECTION,
+    &manifold::UMAP,
     &cluster::KMEANS,
     &cluster::GAUSSIAN_MIXTURE,
+    &cluster::HDBSCAN,
+    &neighbours::NEAREST_NEIGHBORS,
+    &neighbours::K_NEIGHBORS_CLASSIFIER,
+    &neighbours::K_NEIGHBORS_REGRESSOR,
+    &neighbours::KERNEL_DENSITY,
     &linear::LINEAR_REGRESSION,
     &linear::RIDGE,
     &linear::LASSO,
@@ -66,6 +75,18 @@ pub static ALGORITHMS: &[&Algorithm] = &[
     &trees::DECISION_TREE_CLASSIFIER,
     &trees::DECISION_TREE_REGRESSOR,
     &trees::ISOLATION_FOREST,
+];
+
+/// Those that cannot place new rows, and so exist only as table functions.
+pub static CALL_ONLY: &[&Algorithm] = &[
+    &cluster::DBSCAN,
+    &cluster::AGGLOMERATIVE_CLUSTERING,
+    &cluster::SPECTRAL_CLUSTERING,
+    &manifold::SPECTRAL_EMBEDDING,
+    &manifold::TSNE,
+    &neighbours::SILHOUETTE_SAMPLES,
+    &neighbours::SILHOUETTE_SCORE,
+    &neighbours::TRUSTWORTHINESS,
 ];
 
 /// Names a projection's new columns, given its options and, if they are known yet, its features' names.
@@ -112,6 +133,14 @@ pub enum Task {
     Clusterer,
     /// The likeliest Int32 component, the Float64 log density, and each component's Float64 probability.
     Mixture,
+    /// The Int32 cluster or -1, and the Float64 strength of the membership.
+    Membership,
+    /// The Float64 logarithm of the density.
+    Density,
+    /// The features, by which its rows are searched.
+    Search,
+    /// A Float64 for each row, which a table function may give the mean of.
+    Measure { column: &'static str, is_averaged: bool },
     /// The Int32 label, -1 for an outlier and 1 for the others, and the Float64 score.
     Detector,
     /// The Float64 prediction.
@@ -146,10 +175,28 @@ impl Task {
         self.is_classifier() || self.is_regressor()
     }
 
+    /// Whether PREDICT takes its models.
+    pub fn predicts(self) -> bool {
+        !self.is_transformer() && !matches!(self, Task::Search | Task::Measure { .. })
+    }
+
+    /// What a table function that is no transformer adds to its relation. They are its first outputs.
+    pub(crate) fn added_columns(self) -> Vec<(&'static str, DataType)> {
+        match self {
+            Task::Membership => vec![("prediction", DataType::Int32), ("probability", DataType::Float64)],
+            Task::Density => vec![("prediction", DataType::Float64)],
+            Task::Measure { column, .. } => vec![(column, DataType::Float64)],
+            _ => vec![("prediction", DataType::Int32)],
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Task::Columnwise(_) | Task::Projection(_) => "transformer",
-            Task::Clusterer | Task::Mixture => "clusterer",
+            Task::Clusterer | Task::Mixture | Task::Membership => "clusterer",
+            Task::Density => "density estimator",
+            Task::Search => "search index",
+            Task::Measure { .. } => "measure",
             Task::Detector => "detector",
             Task::Regressor | Task::Distribution | Task::Survival | Task::Formula => "regressor",
             Task::Classifier | Task::MarginClassifier => "classifier",
@@ -190,7 +237,30 @@ impl Algorithm {
 
     pub fn named(name: &str) -> Option<&'static Algorithm> {
         let answers = |algorithm: &&Algorithm| algorithm.names.iter().any(|n| n.eq_ignore_ascii_case(name));
-        ALGORITHMS.iter().copied().find(answers)
+        Algorithm::all().find(answers)
+    }
+
+    pub fn all() -> impl Iterator<Item = &'static Algorithm> + Clone {
+        ALGORITHMS.iter().chain(CALL_ONLY).copied()
+    }
+
+    pub fn is_call_only(&self) -> bool {
+        CALL_ONLY.iter().any(|other| other.name() == self.name())
+    }
+
+    pub fn is_table_function(&self) -> bool {
+        !self.task.is_supervised() && !matches!(self.task, Task::Search)
+    }
+
+    /// For what would put it in a model.
+    pub fn require_storable(&self) -> Result<()> {
+        if self.is_call_only() {
+            refuse!(
+                "{0} cannot place new rows, so no model can hold it; use it as a table function, as in FROM {0}(t)",
+                self.name()
+            );
+        }
+        Ok(())
     }
 }
 
@@ -208,7 +278,7 @@ pub struct Call {
 impl Call {
     pub fn new(name: &str, options: Vec<(String, Value)>) -> Result<Call> {
         let Some(algorithm) = Algorithm::named(name) else {
-            let names = ALGORITHMS.iter().flat_map(|algorithm| algorithm.names.iter().copied());
+            let names = Algorithm::all().flat_map(|algorithm| algorithm.names.iter().copied());
             refuse!("there is no algorithm \"{name}\"{}", suggestion(name, names));
         };
         let options = Options::check_with_searches(algorithm.name(), algorithm.options, options)?;
@@ -226,6 +296,19 @@ impl Call {
 
     pub fn event(&self) -> Option<Name> {
         self.options.text(&trees::natural::EVENT).map(Name::bare)
+    }
+
+    /// The columns that a measure judges.
+    pub(crate) fn judged_columns(&self) -> Result<Vec<Name>> {
+        let takes_labels = self.algorithm.options.iter().any(|option| option.names == neighbours::LABELS.names);
+        Ok(match (self.algorithm.task, self.options.columns(&neighbours::EMBEDDING)) {
+            _ if takes_labels => {
+                vec![Name::bare(self.options.text(&neighbours::LABELS).unwrap_or("prediction".into()))]
+            }
+            (_, Some(columns)) if !columns.is_empty() => columns,
+            (Task::Measure { .. }, _) => refuse!("{} needs embedding => ['column', ...]", self.algorithm.name()),
+            _ => Vec::new(),
+        })
     }
 
     /// The columns that the options give a role, which earlier transformers must leave alone.
@@ -250,7 +333,7 @@ pub(crate) struct Training<'a> {
     pub categories: &'a [Option<usize>],
     pub sparse: &'a [SparseFeature],
     pub raw: &'a [Source],
-    /// The event's column, or the formula's columns.
+    /// The event's column, the formula's columns, those that a measure judges, or those that a search carries.
     pub given: &'a [Source],
     pub formula: Option<&'a Program>,
     pub target: Option<&'a Target>,
@@ -260,6 +343,19 @@ pub(crate) struct Training<'a> {
     pub names: Vec<Arc<str>>,
     /// What each place of a list or sparse column that a step made stands for.
     pub part_names: &'a mut NodeMap<Arc<[String]>>,
+    /// Whether it is a table function, whose model is never stored.
+    pub is_call: bool,
+    /// Whether no later step reads its outputs.
+    pub is_last: bool,
+    pub findings: &'a mut Findings,
+}
+
+/// What a fit may leave beside its outputs.
+#[derive(Default)]
+pub(crate) struct Findings {
+    /// Of a table function: its outputs in all rows, which nothing else can compute.
+    pub own_values: Option<Vec<ArrayRef>>,
+    pub directory: Option<Directory>,
 }
 
 impl<'a> Training<'a> {

@@ -81,7 +81,7 @@ impl Model {
             );
         }
         let margins = match self.head {
-            Head::Clusterer | Head::Mixture => None,
+            Head::Clusterer | Head::Mixture | Head::Membership | Head::Density => None,
             Head::Parametric { .. } => {
                 let nodes = graph.reachable(&[output], |_| false).into_iter().map(|id| &graph[id]);
                 nodes.rev().find(|node| matches!(node.op, Op::Forest(_)))

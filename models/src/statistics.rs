@@ -15,6 +15,8 @@ use crate::{Result, refuse};
 
 /// Each thread holds a matrix of this size squared.
 pub(crate) const MOST_COVARIANCE_FEATURES: usize = 8192;
+/// Float32 can hold the squares of distances in this range.
+pub(crate) const SINGLE_PRECISION_REACH: std::ops::Range<f64> = 1e-12..1e15;
 
 pub(crate) fn moments(
     dataset: &mut Dataset,

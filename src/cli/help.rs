@@ -5,7 +5,7 @@ use warpframe_models::metrics::METRICS;
 use warpframe_models::names::suggestion;
 use warpframe_models::options::{OptionSpec, Value};
 use warpframe_models::pipeline::VALIDATE_OPTIONS;
-use warpframe_models::registry::{ALGORITHMS, Algorithm};
+use warpframe_models::registry::Algorithm;
 use warpframe_sql::{TABLE_FUNCTIONS, TableFunction};
 
 use super::Failure;
@@ -56,7 +56,7 @@ pub fn topics() -> impl Iterator<Item = &'static str> {
     ["train", "validate", "metrics", "plot"]
         .into_iter()
         .chain(TABLE_FUNCTIONS.iter().map(|function| function.name))
-        .chain(ALGORITHMS.iter().map(|algorithm| algorithm.name()))
+        .chain(Algorithm::all().map(|algorithm| algorithm.name()))
 }
 
 fn paragraph(text: &str, indent: usize) -> String {
@@ -86,6 +86,8 @@ fn algorithm_page(algorithm: &Algorithm) -> String {
     let (name, task) = (algorithm.name(), algorithm.task);
     let usage = match task.is_supervised() {
         true => format!("TRAIN {name} INTO m TARGET y FROM t;"),
+        false if algorithm.is_call_only() => format!("FROM t |> CALL {name}();"),
+        false if !algorithm.is_table_function() => format!("TRAIN {name} INTO m FROM t;\n  FROM NEIGHBORS(m, t);"),
         false => format!("TRAIN {name} INTO m FROM t;\n  FROM t |> CALL {name}();"),
     };
     let title = style(algorithm.names.join(", ")).bold();
@@ -103,7 +105,7 @@ pub fn page(topic: Option<&str>) -> Result<String, Failure> {
             let line = |(name, arguments, about): &(&str, &str, &str)| {
                 format!("  {}\n      {about}\n", format!("{} {arguments}", style(name).bold()).trim_end())
             };
-            let algorithms: Vec<&str> = ALGORITHMS.iter().map(|algorithm| algorithm.name()).collect();
+            let algorithms: Vec<&str> = Algorithm::all().map(|algorithm| algorithm.name()).collect();
             let commands: String = COMMANDS.iter().map(line).collect();
             let functions =
                 paragraph(&Vec::from_iter(TABLE_FUNCTIONS.iter().map(|function| function.name)).join(", "), 2);

@@ -7,7 +7,7 @@ use tempfile::TempDir;
 use warpframe_models::registry::ALGORITHMS;
 
 use crate::command::{outcome, stdout, warpframe};
-use crate::common_checks::{apply, results, sample, train};
+use crate::common_checks::{apply, holds_rows, results, sample, train};
 use crate::placement::{plan, total};
 use crate::support::{Db, assert_close, floats, write_parquet};
 
@@ -42,7 +42,10 @@ fn every_algorithm_learns_the_same_from_disk_or_says_what_it_needs() {
     [&free, &tight].iter().for_each(|db| db.table("t", sample(100, 3, 2)));
     for algorithm in ALGORITHMS {
         let name = algorithm.name();
-        if ["robust", "quantile", "k_bins", "boosting", "random_forest", "tree"].iter().any(|part| name.contains(part))
+        if holds_rows(algorithm)
+            || ["robust", "quantile", "k_bins", "boosting", "random_forest", "tree"]
+                .iter()
+                .any(|part| name.contains(part))
         {
             let error = tight.error(&train(algorithm, true, &file));
             assert!(
@@ -108,9 +111,12 @@ fn every_algorithm_learns_the_same_on_a_nearly_full_gpu() {
         db.table("rows", rows.clone());
     }
     for algorithm in ALGORITHMS {
-        // A vocabulary's table alone takes more room than is left.
-        let fall_back =
-            if ["count_vectorizer", "tfidf_vectorizer"].contains(&algorithm.name()) { " /* cpu */" } else { "" };
+        // A vocabulary's table alone takes more room than is left, and so does a graph.
+        let fall_back = if ["count_vectorizer", "tfidf_vectorizer", "hdbscan", "umap"].contains(&algorithm.name()) {
+            " /* cpu */"
+        } else {
+            ""
+        };
         tight.run(&(train(algorithm, true, "rows") + fall_back));
         assert_close(
             &tight.numbers(&apply(algorithm, "t")),

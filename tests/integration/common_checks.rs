@@ -47,8 +47,14 @@ fn reads_counts(algorithm: &Algorithm) -> bool {
     is_among(algorithm, &["multinomial", "complement"])
 }
 
+/// Its model has all the training rows.
+pub fn holds_rows(algorithm: &Algorithm) -> bool {
+    is_among(algorithm, &["neighbors", "density", "hdbscan", "umap"])
+}
+
 fn takes_weight(algorithm: &Algorithm) -> bool {
-    !is_among(algorithm, &["isolation", "robust", "quantile", "k_bins", "target_encoder", "count_vec", "tfidf"])
+    !algorithm.about.contains("no WEIGHT")
+        && !is_among(algorithm, &["isolation", "robust", "quantile", "k_bins", "target_encoder", "count_vec", "tfidf"])
 }
 
 /// With options that leave one right answer, up to rounding.
@@ -68,6 +74,9 @@ pub fn train(algorithm: &Algorithm, weighted: bool, source: &str) -> String {
         "gradient_boosting_classifier" | "gradient_boosting_regressor" => "n_estimators => 3, max_depth => 3",
         "random_forest_classifier" | "random_forest_regressor" => "n_estimators => 2, max_depth => 4",
         "decision_tree_classifier" | "decision_tree_regressor" => "max_depth => 5",
+        "umap" => "n_epochs => 3, n_neighbors => 5, init => 'random'",
+        "hdbscan" => "min_samples => 2",
+        "kernel_density" => "bandwidth => 2",
         "isolation_forest" => "n_estimators => 5",
         "natural_boosting" | "weibull_boosting" => "n_estimators => 2",
         "formula_boosting" => "n_estimators => 2, formula => 'a + b * x1', init => {a: 0, b: 0}",
@@ -99,12 +108,15 @@ pub fn apply(algorithm: &Algorithm, source: &str) -> String {
         (_, "pca") => "pc1, pc2",
         (_, "truncated_svd") => "svd1, svd2",
         (_, "polynomial_features") => "x0, \"x0 x2\" / 10",
+        (_, "umap") => "umap1, umap2",
         (Task::Projection(_), _) => "rp1, rp2",
         (Task::Clusterer, _) => "prediction, distance",
         (Task::Detector | Task::Mixture, _) => "prediction, score",
         (Task::Regressor | Task::Distribution | Task::Survival | Task::Formula, _) => "prediction",
         (Task::Classifier, _) => "probability_0, probability_1",
-        (Task::MarginClassifier, _) => "prediction",
+        (Task::MarginClassifier | Task::Density | Task::Measure { .. }, _) => "prediction",
+        (Task::Membership, _) => "prediction, probability",
+        (Task::Search, _) => return format!("SELECT rank, distance, neighbor_y FROM NEIGHBORS(m, {source})"),
     };
     let function = if algorithm.task.is_transformer() { "TRANSFORM" } else { "PREDICT" };
     format!("SELECT {columns} FROM {function}(m, {source})")
@@ -138,7 +150,8 @@ fn many_shards_agree_with_one(db: &Db) {
     db.table("t", table.slice(0, 100));
     // Rows with a string are cut into shards of 65,536.
     db.run(&format!("CREATE TABLE noted AS SELECT *, 'a' AS note FROM {one}; CACHE TABLE noted /* cpu */"));
-    for algorithm in ALGORITHMS {
+    // These gather their rows as the other searches do, and are slow on a simulated GPU.
+    for algorithm in ALGORITHMS.iter().filter(|algorithm| !(db.is_gpu() && is_among(algorithm, &["hdbscan", "umap"]))) {
         let found = results(db, algorithm, true, "(SELECT * EXCLUDE (note) FROM noted)");
         assert_close(&found, &results(db, algorithm, true, &one), 1e-4, algorithm.name());
     }

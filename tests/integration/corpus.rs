@@ -59,6 +59,7 @@ files!(
     text,
     validation,
     models,
+    neighbours,
     ordinary_data,
     pipes,
     predict,

@@ -69,7 +69,7 @@ fn censored_times_give_their_scale_and_shape(db: &Db) {
     assert!(aggregate[0] > 0.6 && aggregate == db.numbers("SELECT concordance FROM EVALUATE(m, test)"));
     let error = db.error("SET warpframe.memory_limit = '1KB'; FROM EVALUATE(m, test)");
     assert!(error.starts_with("the concordance needs all rows at once"), "{error}");
-    db.run("RESET warpframe.memory_limit");
+    db.run("SET warpframe.memory_limit = '1GB'");
 
     db.run(
         "TRAIN weibull_boosting(event => 'seen', n_estimators => 2, learning_rate => grid(0.01, 0.5)) INTO m TARGET days

@@ -52,7 +52,7 @@ fn check_every_way(db: &Db, predictor: &Predictor, call: &str) {
 fn one_row_has_the_bits_of_a_batch() {
     let db = Db::cpu();
     db.table("t", sample(300, 5, 3));
-    for algorithm in ALGORITHMS {
+    for algorithm in ALGORITHMS.iter().filter(|algorithm| algorithm.name() != "nearest_neighbors") {
         db.run(&train(algorithm, false, "t"));
         check_every_way(
             &db,

@@ -18,6 +18,7 @@ mod library;
 mod manual;
 mod model_files;
 mod model_store;
+mod neighbours;
 mod parquet_scan;
 mod placement;
 mod queries;

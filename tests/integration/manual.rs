@@ -5,7 +5,7 @@ use std::fmt::Write;
 use warpframe_models::metrics::METRICS;
 use warpframe_models::options::OptionSpec;
 use warpframe_models::pipeline::VALIDATE_OPTIONS;
-use warpframe_models::registry::ALGORITHMS;
+use warpframe_models::registry::Algorithm;
 use warpframe_sql::{READ_CSV_OPTIONS, TABLE_FUNCTIONS};
 
 use crate::command::{stdout, warpframe};
@@ -29,13 +29,14 @@ fn examples_give_good_models(db: &Db) {
     assert!(last_row("intervals", "")["covered"].as_f64().unwrap() > 0.85);
     assert!(last_row("survival", "")["concordance"].as_f64().unwrap() > 0.65);
     assert!(last_row("elasticity", "")["r2"].as_f64().unwrap() > 0.9);
+    assert!(last_row("map", "")["silhouette"].as_f64().unwrap() > 0.6);
     assert_eq!(
         std::fs::read_dir("examples")
             .unwrap()
             .flatten()
             .filter(|e| e.path().extension().is_some_and(|x| x == "sql"))
             .count(),
-        11
+        12
     );
 }
 
@@ -75,9 +76,10 @@ fn the_algorithm_reference_is_current() {
          Every algorithm runs on both devices, and takes `WEIGHT` unless it says otherwise.\n\
          `MODEL_PARAMETERS` returns what it learns.\n",
     );
-    for algorithm in ALGORITHMS {
+    for algorithm in Algorithm::all() {
         let (name, task) = (algorithm.name(), algorithm.task.name());
-        let _ = writeln!(page, "\n## {name}\n\nA {task}{}. {}\n", also(algorithm.names), algorithm.about);
+        let only = if algorithm.is_call_only() { ", only as a table function" } else { "" };
+        let _ = writeln!(page, "\n## {name}\n\nA {task}{}{only}. {}\n", also(algorithm.names), algorithm.about);
         page += &option_table(algorithm.options);
     }
     assert_current("docs/algorithms.md", &page);

@@ -15,12 +15,16 @@ fn fixtures() -> Vec<PathBuf> {
     let mut files: Vec<PathBuf> = versions.flatten().flatten().map(|entry| entry.path()).collect();
     files.retain(|path| path.extension().is_some_and(|extension| extension == "wfm"));
     files.sort();
-    assert!(files.len() >= 16);
+    assert!(files.len() >= 22);
     files
 }
 
 fn application(fixture: &Path) -> String {
-    let function = if fixture.ends_with("transformer.wfm") { "TRANSFORM" } else { "PREDICT" };
+    let function = match fixture.file_stem().and_then(|name| name.to_str()) {
+        Some("transformer") => "TRANSFORM",
+        Some("search") => "NEIGHBORS",
+        _ => "PREDICT",
+    };
     format!("FROM {function}(m, {ROWS})")
 }
 

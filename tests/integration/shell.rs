@@ -166,7 +166,10 @@ fn progress_shows_and_ctrl_c_cancels_only_the_statement() {
     ] {
         terminal.reset();
         terminal.press(&format!("{endless}\r"));
-        terminal.until(|screen| screen.contains(shown));
+        // Until the cursor is back from the end of the line, the echo of Ctrl-C would start another.
+        terminal.until(|screen| {
+            screen.contains(shown) && terminal.emulator.lock().unwrap().screen().cursor_position().1 == 0
+        });
         terminal.press("\x03");
         let screen = terminal.until(|screen| screen.ends_with(PROMPT));
         assert!(screen.contains("the statement was cancelled") && !screen.contains(shown), "{screen}");

@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import neighbours
 import numpy as np
 import pyarrow.parquet as pq
 import toolkit
@@ -216,6 +217,7 @@ def main() -> None:
         boosted_trees,
         *toolkit.ALL,
         distributions,
+        *neighbours.ALL,
     ):
         add_cases()
     (HERE / "expected.json").write_text("[\n" + ",\n".join(map(json.dumps, cases)) + "\n]\n")

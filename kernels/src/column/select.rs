@@ -133,6 +133,15 @@ impl Batch {
         }
     }
 
+    /// As [`Batch::sliced`], on either device.
+    pub fn sliced_on(self, device: &Device, first: usize, count: usize) -> Result<Batch> {
+        let Device::Gpu(gpu) = device else {
+            let count = count.min(self.rows - first);
+            return Ok(Batch::of_arrays(count, self.arrays()?.iter().map(|array| array.slice(first, count))));
+        };
+        self.sliced(gpu, first, count)
+    }
+
     /// As [`Batch::filter`], with a mask that is on the host.
     pub fn filter_by_bits(&self, device: &Device, bits: BooleanBuffer) -> Result<Batch> {
         let mut mask = Batch::of_arrays(self.rows, [Arc::new(BooleanArray::from(bits)) as ArrayRef]);

@@ -7,8 +7,9 @@ use arrow::datatypes::{DataType, Float64Type};
 use rayon::prelude::*;
 
 use super::{Dataset, Shard, Shards, Store, join};
-use crate::column::{Batch, Column, Indices};
+use crate::column::{Batch, Column, Indices, MOST_BATCH_ROWS};
 use crate::memory::Claim;
+use crate::neighbours::{Metric, Place, Points, Space};
 use crate::program::{NodeId, Op, Program, Runtime, float_of_key, key_of_float};
 use crate::ranking::Steps;
 use crate::relational::{self, Site};
@@ -22,6 +23,8 @@ const MOST_JOINED_BYTES: usize = 1 << 28;
 
 /// A row's value, and its key and its position before and after a round of sorting.
 const SORTED_ROW_BYTES: usize = 32;
+/// In the rows' order, in an index's, and in low precision.
+const POINT_COPIES: usize = 3;
 const QUANTILES: &str = "finding exact quantiles";
 const RANKING: &str = "ranking the scores";
 
@@ -208,6 +211,34 @@ impl Dataset {
             let claim = shards.make_room_on_host(purpose, shards.rows() * row_bytes)?;
             let parts = shards.list.iter().map(|shard| shards.outputs(&program, shard)?.fetch(&shards.runtime.device));
             Ok((join(&program, &parts.collect::<Result<Vec<_>>>()?)?, claim))
+        })
+    }
+
+    /// `nodes`, which are floats of one type without NULLs, as points on one device. Work on them will take `row_bytes`
+    /// for each row, beside their copies.
+    pub fn points(
+        &mut self,
+        nodes: &[NodeId],
+        metric: Metric,
+        purpose: &'static str,
+        row_bytes: usize,
+    ) -> Result<(Points, Place, Option<Claim>)> {
+        let is_single = *self.graph.data_type(nodes[0]) == DataType::Float32;
+        let space = Space { metric, is_single, features: nodes.len() };
+        if self.rows() > MOST_BATCH_ROWS {
+            return Err(Error::Data(format!("{purpose} takes at most {MOST_BATCH_ROWS} rows")));
+        }
+        self.on_one_machine(nodes, purpose, |shards, program| {
+            let claim =
+                shards.make_room(purpose, shards.rows() * (POINT_COPIES * 8 * space.row_words() + row_bytes))?;
+            let place = Place { device: shards.runtime.device.clone(), watch: shards.watch.clone() };
+            let (mut points, mut first) = (Points::zeros(&place, space, shards.rows())?, 0);
+            for shard in &shards.list {
+                let Batch { rows, columns } = shards.outputs(&program, shard)?;
+                points.fill(&place, first, &columns, rows)?;
+                first += rows;
+            }
+            Ok((points, place, claim))
         })
     }
 

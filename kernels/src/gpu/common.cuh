@@ -77,6 +77,14 @@ template <int THREADS, class T> INLINE T sum_before(u64 wide_value, T& total) {
 // Ones in the low `count` bits, for any count.
 INLINE u32 low_bits(i64 count) { return count >= 32 ? ~0u : count <= 0 ? 0 : (1u << count) - 1; }
 
+// See `stirred` in random.rs.
+INLINE u64 stirred(u64 state, u64 word) {
+    u64 x = state + (word + 1) * 0x9e3779b97f4a7c15ull;
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
+    x = (x ^ x >> 27) * 0x94d049bb133111ebull;
+    return x ^ x >> 31;
+}
+
 INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // The first of `count` positions for which `is_below` is false. It is true for all before, and for none after.

@@ -15,7 +15,7 @@ use super::driver::{Handle, cuda};
 use crate::{Error, Result};
 
 /// What a `.cu` file may `#include`, besides "generated.cuh".
-const HEADERS: [(&str, &str); 15] = [
+const HEADERS: [(&str, &str); 19] = [
     ("special.cuh", include_str!("../program/codegen/special.cuh")),
     ("curves.cuh", include_str!("../program/codegen/curves.cuh")),
     ("list.cuh", include_str!("../column/list.cuh")),
@@ -31,6 +31,10 @@ const HEADERS: [(&str, &str); 15] = [
     ("cell.cuh", include_str!("../program/codegen/cell.cuh")),
     ("loader.cuh", include_str!("../program/loader.cuh")),
     ("fragment.cuh", include_str!("../passes/fragment.cuh")),
+    ("metric.cuh", include_str!("../neighbours/metric.cuh")),
+    ("sweep.cuh", include_str!("../neighbours/sweep.cuh")),
+    ("powers.cuh", include_str!("../manifold/powers.cuh")),
+    ("link.cuh", include_str!("../manifold/link.cuh")),
 ];
 /// A kernel must ask for more than 48 KiB of shared memory, which counts its static arrays too.
 const UNASKED_SHARED_BYTES: usize = 32 << 10;
@@ -157,7 +161,7 @@ impl Gpu {
         }
     }
 
-    /// Queues a kernel. Every parameter of every kernel is eight bytes wide.
+    /// Queues a kernel. Every parameter is eight bytes wide, but the last may be a struct of several such words.
     ///
     /// # Safety
     /// `arguments` must be the kernel's, with addresses of live buffers as large as it expects.

@@ -1,8 +1,8 @@
 //! Device memory: the driver's stream-ordered pool, under a budget.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
 use bytemuck::Pod;
 use cudarc::driver::sys;
@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::Gpu;
 use super::driver::{Context, Stream, check, cuda};
+use super::kept::Release;
 use crate::{Error, Result};
 
 /// Kernels load whole vectors, so they may read this far past the last element.
@@ -26,6 +27,7 @@ pub(super) struct Budget {
     peak: AtomicUsize,
     /// Unless it is 0, the driver has refused to go so far, because other processes hold the rest.
     ceiling: AtomicUsize,
+    pub kept: Mutex<Vec<Weak<dyn Release>>>,
 }
 
 /// Freed buffers. One is used again only on its own stream, whose order makes that safe.
@@ -153,6 +155,13 @@ impl Gpu {
 
     /// Uninitialized memory.
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        match self.allocate_in_room(bytes) {
+            Err(error) if error.is_device_full() && self.budget.release_kept() => self.allocate_in_room(bytes),
+            outcome => outcome,
+        }
+    }
+
+    fn allocate_in_room(&self, bytes: usize) -> Result<Buffer> {
         let limit = self.memory_limit();
         let exhausted = |used| Error::OutOfMemory { wanted: bytes, used, limit };
         let within_limit = |used: usize| used.checked_add(bytes).filter(|&sum| sum <= limit);

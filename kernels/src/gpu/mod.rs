@@ -3,6 +3,7 @@
 mod compile;
 mod disk_cache;
 mod driver;
+mod kept;
 mod memory;
 mod ring;
 
@@ -13,6 +14,7 @@ use std::sync::{Arc, OnceLock};
 pub(crate) use compile::{Grid, Kernel, Source, source};
 pub use driver::Properties;
 use driver::{Context, Stream};
+pub(crate) use kept::Kept;
 use memory::Budget;
 pub(crate) use memory::Buffer;
 pub(crate) use ring::{Lane, SLOT_BYTES};

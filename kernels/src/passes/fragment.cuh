@@ -42,3 +42,10 @@ template <class Value> INLINE uint4 pack_fragment(Value value, Size (&sizes)[2])
     }
     return {words[0], words[1], words[2], words[3]};
 }
+
+// Adds the products of a fragment's points with eight others, whose words are `b0` and `b1`.
+INLINE void multiply(f32 (&c)[4], uint4 a, u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}

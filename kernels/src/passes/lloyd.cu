@@ -62,12 +62,6 @@ extern "C" __global__ void pack_centres(const Real* centres, i64 count, i64 widt
     }
 }
 
-INLINE void multiply(f32 (&c)[4], uint4 a, u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
-}
-
 // For each of a warp's 32 rows, the best two scores of each lot. A score's low bits hold its tile.
 struct alignas(16) Scores {
     f32 best[WARP][LOT_STRIDE], second[WARP][LOT_STRIDE];

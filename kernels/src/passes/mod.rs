@@ -197,7 +197,7 @@ impl<P: Partial> Merger<P> {
     }
 }
 
-fn add_to(sums: &mut [f64], more: &[f64]) {
+pub(crate) fn add_to(sums: &mut [f64], more: &[f64]) {
     sums.iter_mut().zip(more).for_each(|(sum, x)| *sum += x);
 }
 

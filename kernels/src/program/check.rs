@@ -57,6 +57,7 @@ impl Graph {
             (Op::Terms(terms), [Utf8View]) => *returns == sparse_type() && terms.is_sound(),
             (Op::OneHot(_), [Int32]) => *returns == sparse_type(),
             (Op::Sparse(sparse), [_]) => all_alike && *returns == sparse_type() && sparse.is_sound(),
+            (Op::Lookup(lookup), _) => all_alike && lookup.takes(&types),
             // Only PREDICT adds `Shap`.
             _ => false,
         }

@@ -14,7 +14,7 @@ use crate::column::lists::{elements_of, interleaved};
 use crate::column::{Batch, Column, DeviceColumn, device_bits, is_viewed};
 use crate::gpu::{Buffer, Gpu, Grid, Kernel, source};
 use crate::sparse::one_hot_on_gpu;
-use crate::{Error, Result};
+use crate::{Device, Error, Result};
 
 const THREADS: usize = 256;
 const BLOCK_ROWS: usize = 4096;
@@ -75,7 +75,7 @@ impl Graph {
             _ if self.is_on_host(id) => self.only_converts(id),
             Op::Forest(forest) => forest.gpu_obstacle(self.data_type(id)).is_none(),
             Op::Input(_) | Op::Dense(_) | Op::Shap(_) | Op::Output(_) | Op::Scale(_) => true,
-            Op::List | Op::Terms(_) | Op::OneHot(_) | Op::Sparse(_) => true,
+            Op::List | Op::Terms(_) | Op::OneHot(_) | Op::Sparse(_) | Op::Lookup(_) => true,
             _ => {
                 let args = vec![String::new(); self[id].args.len()];
                 expression(self, id, &args, &mut Words::default()).is_some()
@@ -198,6 +198,9 @@ impl<'a> Run<'a> {
             Op::Forest(forest) => forest.on_gpu(self.gpu, &self.loader(&node.args)?),
             Op::Shap(explanation) => explanation.on_gpu(self.gpu, &self.columns(&node.args)?, self.batch.rows),
             Op::Sparse(sparse) => sparse.on_gpu(self.gpu, self.columns(&node.args)?[0].device()?, self.batch.rows),
+            Op::Lookup(lookup) => {
+                lookup.run(Device::Gpu(self.gpu.clone()), &self.columns(&node.args)?, self.batch.rows)
+            }
             other => Err(Error::Internal(format!("{other:?} has one output"))),
         }
     }

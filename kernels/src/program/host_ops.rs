@@ -68,7 +68,7 @@ pub(super) fn apply(node: &Node, args: &[Operand], rows: usize, functions: &dyn 
             let columns: Vec<ArrayRef> = (0..args.len()).map(column).collect::<Result<_>>()?;
             list(&columns[0], &columns[1..], to)?
         }
-        Op::Input(_) | Op::Dense(_) | Op::Forest(_) | Op::Shap(_) | Op::Sparse(_) | Op::Output(_) => {
+        Op::Input(_) | Op::Dense(_) | Op::Forest(_) | Op::Shap(_) | Op::Sparse(_) | Op::Lookup(_) | Op::Output(_) => {
             unreachable!("the evaluator's own")
         }
     })

@@ -121,6 +121,7 @@ impl Program {
             Op::Dense(dense) => dense.rows.len() * node.args.len() / 32,
             Op::Forest(forest) => 5 * forest.trees(),
             Op::Shap(explanation) => 5 * explanation.forest.nodes(),
+            Op::Lookup(lookup) => lookup.nanoseconds(),
             Op::Terms(_) => 1000,
             _ => 0,
         };

@@ -6,6 +6,8 @@ use arrow::datatypes::{DataType, TimeUnit};
 use serde::{Deserialize, Serialize};
 
 use super::{Constant, Curve, Dense, Explanation, Forest, Special, Subquery};
+use crate::column::Batch;
+use crate::neighbours::Lookup;
 use crate::simd::Real;
 use crate::sparse::Sparse;
 use crate::text::Terms;
@@ -69,6 +71,8 @@ pub enum Op {
     OneHot(usize),
     /// A sparse column in, Float64 columns out.
     Sparse(Arc<Sparse>),
+    /// Floats without NULLs in, Float64 columns out.
+    Lookup(Arc<Lookup>),
     /// A UInt64 state with an Int64, a Float64 or a Utf8View stirred into it. It is never NULL. No model file holds it.
     Stir,
     /// Such a state as a Float64 between 0 and 1.
@@ -81,7 +85,7 @@ pub enum Op {
 
 impl Op {
     pub(super) fn has_several_outputs(&self) -> bool {
-        matches!(self, Op::Dense(_) | Op::Forest(_) | Op::Shap(_) | Op::Sparse(_))
+        matches!(self, Op::Dense(_) | Op::Forest(_) | Op::Shap(_) | Op::Sparse(_) | Op::Lookup(_))
     }
 
     /// For an operation with several outputs, over floats of type `real`.
@@ -91,6 +95,7 @@ impl Op {
             Op::Forest(forest) => vec![DataType::Float64; forest.bases.len()],
             Op::Shap(explanation) => vec![DataType::Float64; explanation.forest.features],
             Op::Sparse(sparse) => vec![DataType::Float64; sparse.outputs()],
+            Op::Lookup(lookup) => vec![DataType::Float64; lookup.outputs()],
             _ => Vec::new(),
         }
     }
@@ -102,6 +107,10 @@ impl Op {
             Op::Forest(forest) => Ok(forest.on_cpu(inputs)),
             Op::Shap(explanation) => Ok(explanation.on_cpu(inputs)),
             Op::Sparse(sparse) => sparse.on_cpu(&inputs[0]),
+            Op::Lookup(lookup) => {
+                let Batch { rows, columns } = Batch::of_arrays(inputs[0].len(), inputs.to_vec());
+                Batch { rows, columns: lookup.run(crate::Device::Cpu, &columns, rows)? }.arrays()
+            }
             _ => unreachable!("it has one output"),
         }
     }

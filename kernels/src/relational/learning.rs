@@ -9,6 +9,7 @@ use super::accumulate::{Fold, Grouping};
 use super::sheet::Sheet;
 use super::{Site, sort};
 use crate::column::{Batch, DeviceColumn, Indices};
+use crate::gpu::Gpu;
 use crate::passes::Features;
 use crate::program::{Arithmetic, NodeId};
 use crate::{Device, Result};
@@ -39,10 +40,15 @@ pub(crate) fn sums_by_number(
     as_floats(site, Grouping { mask: None, numbers, count }.fold(site, &rows, &folds)?, count)
 }
 
+/// The rows in ascending order, with NULLs last. Equal ones stay in their own.
+pub(crate) fn ascending(gpu: &Gpu, key: DeviceColumn, rows: usize) -> Result<Indices> {
+    sort::order(gpu, vec![(key, SortOptions { descending: false, nulls_first: false })], rows)
+}
+
 /// The values that would be at these positions if the one column were sorted, with NULLs last.
 pub(crate) fn values_by_rank(site: Site, column: &Batch, ranks: Vec<u32>) -> Result<ArrayRef> {
     let (device, key) = (Device::Gpu(site.gpu.clone()), column.columns[0].device()?.clone());
-    let order = sort::order(site.gpu, vec![(key, SortOptions { descending: false, nulls_first: false })], column.rows)?;
+    let order = ascending(site.gpu, key, column.rows)?;
     let rows = Batch { rows: column.rows, columns: vec![order.column.into()] }.take(&device, ranks)?;
     let rows = Indices { column: rows.columns[0].device()?.clone(), count: rows.rows };
     Ok(rows.of(site.gpu, column.columns.clone())?.fetch(&device)?.remove(0))

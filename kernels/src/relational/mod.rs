@@ -24,7 +24,7 @@ pub use aggregate::{Aggregation, Function, Measure};
 pub use join::{Join, Keep};
 pub use judged::Judge;
 pub use keys::SortKey;
-pub(crate) use learning::{sums_by_number, values_by_rank};
+pub(crate) use learning::{ascending, sums_by_number, values_by_rank};
 pub(crate) use ranks::{areas_of_all, steps};
 pub use sort::Sort;
 pub use window::{Bound, Frame, Window, WindowFunction};

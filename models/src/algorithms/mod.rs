@@ -4,5 +4,7 @@ pub(crate) mod bayes;
 pub(crate) mod cluster;
 pub(crate) mod decomposition;
 pub(crate) mod linear;
+pub(crate) mod manifold;
+pub(crate) mod neighbours;
 pub(crate) mod preprocessing;
 pub(crate) mod trees;

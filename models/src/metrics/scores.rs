@@ -57,9 +57,10 @@ pub(crate) fn names_for(algorithm: &str, task: Task) -> Result<&'static [&'stati
         Task::Columnwise(_) | Task::Projection(_) => {
             refuse!("the model is a transformer ({algorithm}), which has no score")
         }
-        Task::Detector => refuse!("{algorithm} has no target to be scored against; use PREDICT"),
+        Task::Search | Task::Measure { .. } => refuse!("{algorithm} has no score"),
+        Task::Detector | Task::Membership => refuse!("{algorithm} has no target to be scored against; use PREDICT"),
         Task::Clusterer => &["inertia"],
-        Task::Mixture => &["log_likelihood"],
+        Task::Mixture | Task::Density => &["log_likelihood"],
         Task::Regressor | Task::Formula => &["r2", "rmse", "mae"],
         Task::Distribution => &["nll", "r2", "rmse", "mae"],
         Task::Survival => &["concordance", "nll"],
@@ -229,6 +230,14 @@ impl<'a> Scorer<'a> {
     }
 
     /// The mean of minus the log likelihood. It has none where a row's target is impossible.
+    fn log_likelihood(&mut self) -> Result<f64> {
+        let density = self.outputs[usize::from(matches!(self.head, Head::Mixture))];
+        let pass = Moments(self.dataset.features(&[density], None)?);
+        let found = self.dataset.run(&pass)?.remove(0);
+        // A row may lie beyond the reach of all kernels.
+        Ok(if found.has_infinity() { f64::NEG_INFINITY } else { found.mean().0 })
+    }
+
     fn surprise(&mut self) -> Result<Option<f64>> {
         let Head::Parametric { family: Some(family), parameters, .. } = self.head else { return Ok(None) };
         let terms = Terms::on(&mut self.dataset.graph);
@@ -266,7 +275,7 @@ impl<'a> Scorer<'a> {
             "rmse" => Some(mean_square(&self.errors()?[1]).sqrt()),
             "mae" => Some(self.errors()?[1].mean().0),
             "inertia" => Some(self.dataset.rows() as f64 * mean_square(&self.moments_of("distance", self.outputs[1])?)),
-            "log_likelihood" => Some(self.moments_of("score", self.outputs[1])?.mean().0),
+            "log_likelihood" => Some(self.log_likelihood()?),
             "nll" => self.surprise()?,
             "concordance" => self.concordance()?,
             other => refuse!("there is no metric {other}"),

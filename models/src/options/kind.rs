@@ -22,6 +22,8 @@ pub enum Kind {
     Positive(f64),
     /// Positive, with no default.
     Size,
+    /// Positive, or one of these rules. The default is 1.
+    SizeOrRule(&'static [&'static str]),
     /// Above 0 and up to 1, which is the default.
     Share,
     /// Strictly between 0 and 1.
@@ -61,7 +63,7 @@ impl Kind {
     pub fn default(self) -> Value {
         match self {
             Kind::Flag(default) => Value::Boolean(default),
-            Kind::Share => Value::Float(1.0),
+            Kind::Share | Kind::SizeOrRule(_) => Value::Float(1.0),
             Kind::Inside(Some(default))
             | Kind::Number(Some(default))
             | Kind::Fraction(Some(default))
@@ -129,6 +131,8 @@ impl Kind {
                 (least..=most).contains(count).then(|| value.clone())
             }
             (Kind::Portion(_) | Kind::CountOrShare { .. }, Value::Integer(1..)) => Some(value.clone()),
+            (Kind::SizeOrRule(rules), Value::Text(_)) => Kind::Choice(rules).accept(value),
+            (Kind::SizeOrRule(_), _) => Kind::Positive(1.0).accept(value),
             (Kind::Portion(_), Value::Text(rule)) => ["sqrt", "log2"].contains(&rule.as_str()).then(|| value.clone()),
             (Kind::Share | Kind::Portion(_), _) => number.filter(|&x| x > 0.0 && x <= 1.0).map(Value::Float),
             (Kind::Inside(_), _) => number.filter(|&x| x > 0.0 && x < 1.0).map(Value::Float),
@@ -184,6 +188,7 @@ impl fmt::Display for Kind {
             Kind::Between { least, most, .. } => write!(f, "a whole number from {least} to {most}"),
             Kind::Share => f.write_str("a number above 0 and up to 1"),
             Kind::Inside(_) => f.write_str("a number between 0 and 1"),
+            Kind::SizeOrRule(rules) => write!(f, "{}, or {}", Kind::Positive(1.0), Kind::Choice(rules)),
             Kind::Portion(_) => f.write_str("a count, a share up to 1.0, 'sqrt' or 'log2'"),
             Kind::ClassWeights => f.write_str("'balanced', or labels with positive weights as in {'yes': 5}"),
             Kind::Positive(_) | Kind::Size => f.write_str("a number above 0"),

@@ -144,6 +144,7 @@ impl PipelineBuilder {
         }
         let (mut taken, usual) =
             (self.matches(roles.taken().iter().chain(own_target).chain(&call.event())), kinds_taken(call)?.0);
+        taken.extend(self.matches(&call.judged_columns()?));
         let mut wanted = self.matches(&call.named_columns());
         if let Selection::Features(names) = &roles.selection {
             wanted.extend(self.matches(names));

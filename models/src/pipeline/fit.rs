@@ -3,16 +3,18 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use arrow::array::ArrayRef;
 use warpframe_kernels::dataset::{Dataset, Shard, Store};
 use warpframe_kernels::program::{Constant, Graph, NodeId, NodeMap};
 
 use super::{Pipeline, Stage, Step};
+use crate::algorithms::neighbours::N_NEIGHBORS;
 use crate::algorithms::trees::{formula, natural};
 use crate::family::Family;
 use crate::features::Source;
 use crate::model::{FittedStep, Head, Model};
 use crate::options::{Options, POS_LABEL, Value};
-use crate::registry::Task;
+use crate::registry::{Findings, Task};
 use crate::target::{Classes, Target, read_labels, read_numbers, read_weights};
 use crate::{Result, refuse};
 
@@ -31,6 +33,8 @@ pub struct Trained {
     /// For a supervised transformer called on a relation: the columns that it makes of each shard that has rows.
     /// They are cross-fitted, so the model would give others.
     pub cross_fitted: Option<Vec<Shard>>,
+    /// For a table function that works on all rows at once: the columns that it makes, which its model cannot.
+    pub own_values: Option<Vec<ArrayRef>>,
 }
 
 pub(super) struct Fitting<'a> {
@@ -46,6 +50,7 @@ pub(super) struct Fitting<'a> {
     pub target: Option<Target>,
     pub weight: Option<NodeId>,
     pub steps: Vec<FittedStep>,
+    pub findings: Findings,
     pub converged: bool,
     pub warnings: Vec<String>,
 }
@@ -67,6 +72,7 @@ impl Pipeline {
             target: None,
             weight: None,
             steps: Vec::new(),
+            findings: Findings::default(),
             converged: true,
             warnings: self.warnings.clone(),
         };
@@ -93,6 +99,7 @@ impl Pipeline {
             features: present.map(|source| source.name.clone()).collect(),
             score: outcome.as_ref().map(|outcome| outcome.score),
             cross_fitted: is_cross_fitted.then(|| fitting.dataset.shards_of(&outputs)).transpose()?,
+            own_values: fitting.findings.own_values,
             model: Model {
                 algorithm: self.algorithm().into(),
                 inputs: self.inputs.clone(),
@@ -133,6 +140,7 @@ impl<'a> Fitting<'a> {
             part_names: self.part_names.clone(),
             target: self.target.clone(),
             steps: Vec::new(),
+            findings: Findings::default(),
             warnings: Vec::new(),
             ..*self
         }
@@ -225,6 +233,11 @@ impl<'a> Fitting<'a> {
             (None, Task::Clusterer) => Head::Clusterer,
             (None, Task::Mixture) => Head::Mixture,
             (None, Task::Detector) => Head::Detector,
+            (None, Task::Membership) => Head::Membership,
+            (None, Task::Density | Task::Measure { .. }) => Head::Density,
+            (None, Task::Search) if let Some(directory) = self.findings.directory.take() => {
+                Head::Search { directory: Arc::new(directory), neighbours: options.count(&N_NEIGHBORS).unwrap_or(1) }
+            }
             (None, _) => {
                 // A table function has promised its columns.
                 let made = Vec::from_iter(

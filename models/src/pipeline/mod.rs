@@ -21,7 +21,7 @@ use validation::Validation;
 use warpframe_kernels::program::{Graph, NodeId, NodeMap};
 
 use crate::features::Source;
-use crate::registry::Call;
+use crate::registry::{Call, Task};
 
 #[derive(Debug)]
 struct Step {
@@ -29,7 +29,7 @@ struct Step {
     sources: Vec<Source>,
     /// Of a supervised transformer.
     target: Option<Source>,
-    /// The columns of its event or its formula.
+    /// See [`crate::registry::Training::given`].
     given: Vec<Source>,
     /// Placeholders for the columns that the step gives to later ones. A column-wise step has one for each
     /// source, and may then have an indicator for each.
@@ -75,12 +75,16 @@ impl Pipeline {
         self.last.call.algorithm.name()
     }
 
+    pub fn task(&self) -> Task {
+        self.last.call.algorithm.task
+    }
+
     /// For a transformer or clusterer called on a relation: the columns that it makes, and the
     /// names of those that it drops. A made column takes the place of any other of its name.
     pub fn reshaping(&self) -> (Vec<(&str, DataType)>, &[String]) {
         let made = match self.last.call.algorithm.task.is_transformer() {
             true => (self.made.iter()).map(|(name, node)| (&**name, self.graph.data_type(*node).clone())).collect(),
-            false => vec![("prediction", DataType::Int32)],
+            false => self.task().added_columns(),
         };
         (made, &self.dropped)
     }

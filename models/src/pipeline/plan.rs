@@ -9,6 +9,7 @@ use warpframe_kernels::program::{Graph, NodeId, Op};
 
 use super::validation::{GROUPS, TIME, Validation};
 use super::{Pipeline, Roles, Selection, Stage, Step};
+use crate::algorithms::neighbours::EMBEDDING;
 use crate::algorithms::preprocessing::{ADD_INDICATOR, TARGET, TARGET_TYPE};
 use crate::columns::{Kind, list_item};
 use crate::features::{Source, shared_real};
@@ -175,8 +176,25 @@ impl PipelineBuilder {
         Ok(Some((name, target)))
     }
 
-    /// The event's column, or the formula's in the types that it was planned for.
-    fn given(&mut self, call: &Call) -> Result<Vec<Source>> {
+    /// See [`crate::registry::Training::given`]. A formula's are in the types that it was planned for.
+    fn given(&mut self, call: &Call, features: &[usize]) -> Result<Vec<Source>> {
+        if let Task::Search = call.algorithm.task {
+            let features: HashSet<&usize> = features.iter().collect();
+            let others = self.columns.iter().enumerate().filter(|(at, _)| !features.contains(at));
+            return Ok(others
+                .map(|(_, own)| Source { name: own.name.clone(), node: own.node, categorical: false })
+                .collect());
+        } else if let Task::Measure { .. } = call.algorithm.task {
+            let (role, kinds) = match call.options.is_given(&EMBEDDING) {
+                true => ("embedding", &[Kind::Number, Kind::Vector][..]),
+                false => ("labels", SINGLE_VALUES),
+            };
+            return call
+                .judged_columns()?
+                .iter()
+                .filter_map(|name| self.role(role, Some(name), kinds).transpose())
+                .collect();
+        }
         let Some(formula) = &call.formula else {
             return Ok(Vec::from_iter(self.role("event", call.event().as_ref(), &[Kind::Number, Kind::Boolean])?));
         };
@@ -195,7 +213,7 @@ impl PipelineBuilder {
         let keys = keys.into_iter().map(|position| self.columns[position].name.clone()).collect();
         let mut step = Step {
             sources: self.sources(&call, &positions)?,
-            given: self.given(&call)?,
+            given: self.given(&call, &positions)?,
             call,
             target,
             outputs: Vec::new(),
@@ -214,11 +232,13 @@ impl PipelineBuilder {
 
     /// Adds a transformer or a clusterer whose results later steps can use.
     pub fn call(&mut self, call: Call, roles: &Roles) -> Result<()> {
+        call.algorithm.require_storable()?;
         let (mut step, _) = self.step(call, roles)?;
         if !step.call.algorithm.task.is_transformer() {
             let nodes: Vec<NodeId> = step.sources.iter().map(|source| source.node).collect();
-            step.outputs.push(self.placeholder(&nodes, DataType::Int32));
-            self.add_columns(step.call.algorithm.name(), vec!["prediction".into()], &step.outputs)?;
+            let (names, types): (Vec<_>, Vec<_>) = step.call.algorithm.task.added_columns().into_iter().unzip();
+            step.outputs.extend(types.into_iter().map(|data_type| self.placeholder(&nodes, data_type)));
+            self.add_columns(step.call.algorithm.name(), names.into_iter().map(String::from).collect(), &step.outputs)?;
         }
         self.stages.push(Stage::Fit(step));
         Ok(())

@@ -135,6 +135,9 @@ impl Fitting<'_> {
             warnings: &mut self.warnings,
             names: prepared.features.iter().map(|feature| feature.name.clone()).collect(),
             part_names: &mut self.part_names,
+            is_call: self.pipeline.is_call,
+            is_last: std::ptr::eq(step, &self.pipeline.last),
+            findings: &mut self.findings,
         };
         let (fitted, features) = ((algorithm.fit)(&mut training)?, training.names);
         match algorithm.task {

@@ -41,7 +41,7 @@ enum Ours {
 pub(crate) fn function_names() -> impl Iterator<Item = String> {
     let fits = ALGORITHMS
         .iter()
-        .filter(|algorithm| !algorithm.task.is_transformer())
+        .filter(|algorithm| algorithm.task.predicts())
         .map(|algorithm| format!("fit_{}", algorithm.name()));
     METRICS.iter().map(|metric| metric.name.to_owned()).chain(fits).chain(["predict".into()])
 }

@@ -22,7 +22,7 @@ use warpframe_kernels::watch::Watch;
 use warpframe_models::Error;
 use warpframe_models::names::Name;
 use warpframe_models::pipeline::{Pipeline, PipelineBuilder, Roles, Selection};
-use warpframe_models::registry::Call;
+use warpframe_models::registry::{Call, Task};
 
 use super::gathering::{Columns, Gathering, Summary, state_fields};
 use crate::expressions::{identified_by_name, on_cpu};
@@ -82,8 +82,9 @@ impl Fit {
     pub fn new(call: Call, names: Vec<Option<String>>) -> Result<Fit> {
         let (algorithm, task) = (call.algorithm.name(), call.algorithm.task);
         call.options.refuse_searches(algorithm).map_err(external)?;
-        if task.is_transformer() {
-            return plan_err!("{algorithm} is a transformer, and fit_<algorithm> is for models that predict");
+        call.algorithm.require_storable().map_err(external)?;
+        if !task.predicts() {
+            return plan_err!("{algorithm} is a {}, and fit_<algorithm> is for models that predict", task.name());
         } else if names.len() <= usize::from(task.is_supervised()) {
             return plan_err!(
                 "fit_{algorithm} takes {}one or more features",
@@ -119,7 +120,7 @@ impl Fit {
         };
         let pipeline = PipelineBuilder::new(columns).finish(self.call.clone(), &roles).map_err(external)?;
         let prediction = match (task, &types[0]) {
-            _ if task.is_regressor() => DataType::Float64,
+            _ if task.is_regressor() || matches!(task, Task::Density) => DataType::Float64,
             (_, DataType::Dictionary(_, label)) if task.is_classifier() => (**label).clone(),
             (_, label) if task.is_classifier() => label.clone(),
             _ => DataType::Int32,

@@ -159,6 +159,17 @@ fn with_own_values(
     )
 }
 
+/// The columns of all rows, as a shard for each of `shards` that has any.
+fn cut_like(shards: &[Shard], columns: &[ArrayRef], run: &Run) -> Vec<Shard> {
+    let sizes = shards.iter().map(|shard| shard.batch().rows).filter(|&rows| rows > 0);
+    let cut = |end: &mut usize, rows: usize| {
+        let first = std::mem::replace(end, *end + rows);
+        let batch = Batch::of_arrays(rows, columns.iter().map(|column| column.slice(first, rows)));
+        Some(Shard::new(batch, run.runtime.device.clone()))
+    };
+    sizes.scan(0, cut).collect()
+}
+
 impl Operator for Fit {
     fn name(&self) -> &'static str {
         "FitExec"
@@ -187,10 +198,11 @@ impl Operator for Fit {
             let learned_from = shards.iter().map(|shard| shard.project(&self.reads)).collect();
             let learned_from = Store::here(learned_from, run.runtime.clone(), run.watch.clone());
             warn_of_idle_workers(&input, &learned_from, &run);
-            let Trained { model, cross_fitted, .. } =
+            let how = Application::Call(self.pipeline.task());
+            let Trained { model, cross_fitted, own_values, .. } =
                 run.blocking(move |run| fit(&self.pipeline, learned_from, run)).await?;
-            let Applied { program, columns } = model.apply(&Application::Call, schema.fields()).map_err(external)?;
-            let (shards, program) = match cross_fitted {
+            let Applied { program, columns } = model.apply(&how, schema.fields()).map_err(external)?;
+            let (shards, program) = match cross_fitted.or_else(|| Some(cut_like(&shards, &own_values?, &run))) {
                 Some(made) => with_own_values(shards, made, &program, &columns),
                 None => (shards, program),
             };

@@ -32,6 +32,12 @@ pub(super) enum Task {
         model: Arc<Model>,
         how: Application,
     },
+    /// NEIGHBORS, or PAIRWISE_DISTANCES if it takes all.
+    Pair {
+        model: Arc<Model>,
+        takes_all: bool,
+        options: Options,
+    },
     Evaluate {
         model: Arc<Model>,
         report: Report,
@@ -140,6 +146,7 @@ impl UserDefinedLogicalNodeCore for Node {
             Task::Fit { .. } => "Fit",
             Task::Apply { how: Application::Predict(_), .. } => "Predict",
             Task::Apply { .. } => "Transform",
+            Task::Pair { .. } => "Neighbors",
             Task::Evaluate { .. } => "Evaluate",
             Task::Train { .. } => "Train",
             Task::Cache(_) => "Cache",
@@ -162,7 +169,9 @@ impl UserDefinedLogicalNodeCore for Node {
         f.write_str(self.name())?;
         match &self.work.task {
             Task::Fit { pipeline, .. } | Task::Train { pipeline, .. } => write!(f, ": {pipeline}"),
-            Task::Apply { model, .. } | Task::Evaluate { model, .. } => write!(f, ": {}", model.algorithm()),
+            Task::Apply { model, .. } | Task::Pair { model, .. } | Task::Evaluate { model, .. } => {
+                write!(f, ": {}", model.algorithm())
+            }
             Task::Cache(into) => write!(f, ": {}", into.slot.name),
             Task::PipeStep => Ok(()),
         }
@@ -179,7 +188,7 @@ impl UserDefinedLogicalNodeCore for Node {
 
     /// A stored model treats each row alone, so rows may be dropped before it as well as after.
     fn prevent_predicate_push_down_columns(&self) -> HashSet<String> {
-        let row_wise = matches!(self.work.task, Task::Apply { .. } | Task::PipeStep);
+        let row_wise = matches!(self.work.task, Task::Apply { .. } | Task::Pair { .. } | Task::PipeStep);
         let fields = self.schema.fields().iter().zip(self.passed_through());
         fields.filter(|(_, source)| !row_wise || source.is_none()).map(|(field, _)| field.name().clone()).collect()
     }

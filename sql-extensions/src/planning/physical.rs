@@ -17,11 +17,11 @@ use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_planner::{self, DefaultPhysicalPlanner, ExtensionPlanner, PhysicalPlanner as _};
-use warpframe_models::Evaluation;
+use warpframe_models::{Evaluation, Pairing};
 
 use super::node::{Node, Task, positions};
 use crate::external;
-use crate::operators::{Cache, Evaluate, Exec, Fit, Operator, Rows, Train};
+use crate::operators::{Cache, Evaluate, Exec, Fit, Operator, Pairs, Rows, Train};
 
 /// Leaves a plan with none of our nodes to the planner that the session had.
 #[derive(Debug)]
@@ -65,6 +65,10 @@ impl ExtensionPlanner for OurNodes {
                 let program = model.apply(how, &fields).map_err(external)?.program;
                 let name = UserDefinedLogicalNodeCore::name(node).to_lowercase();
                 Arc::new(Rows::of_model(program, format!("{name} {}", model.algorithm())))
+            }
+            Task::Pair { model, takes_all, options } => {
+                let pairing = Pairing::new(model, *takes_all, options, &fields).map_err(external)?;
+                Arc::new(Pairs(pairing))
             }
             Task::Evaluate { model, report, options } => {
                 Arc::new(Evaluate(Evaluation::new(model.clone(), *report, options.clone(), &fields).map_err(external)?))

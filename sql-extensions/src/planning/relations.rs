@@ -8,8 +8,9 @@ use datafusion::catalog::TableProvider;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{Column, Result, TableReference, plan_datafusion_err, plan_err};
 use datafusion::datasource::{MemTable, provider_as_source};
+use datafusion::functions_aggregate::average::avg;
 use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning};
-use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, col};
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::optimizer::analyzer::type_coercion::TypeCoercion;
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, TableFactor};
@@ -17,8 +18,8 @@ use datafusion::sql::sqlparser::ast::{self, FunctionArg, TableFactor};
 use warpframe_models::generators::Generator;
 use warpframe_models::options::Options;
 use warpframe_models::pipeline::{Roles, VALIDATE_OPTIONS};
-use warpframe_models::registry::Call;
-use warpframe_models::{Application, Evaluation, Model, OutputColumn, Report};
+use warpframe_models::registry::{self, Call};
+use warpframe_models::{Application, Evaluation, Model, OutputColumn, Pairing, Report};
 
 use super::Formula;
 use super::arguments::{Arguments, model_name, only_options};
@@ -137,6 +138,9 @@ impl Relations {
                 checked(options)?;
                 apply(self.model(model)?, Application::Transform, input(query, context)?)
             }
+            ("neighbors" | "pairwise_distances", [model], Some(query)) => {
+                pair(self.model(model)?, function != "neighbors", checked(options)?, input(query, context)?)
+            }
             (_, [model], Some(query)) if let Some(report) = Report::named(function) => {
                 evaluate(self.model(model)?, report, checked(options)?, input(query, context)?)
             }
@@ -151,6 +155,7 @@ impl Relations {
         let algorithm = &header.algorithm.value;
         let mut call =
             Call::new(algorithm, only_options(algorithm, header.options.clone(), &mut *context)?).map_err(external)?;
+        call.algorithm.require_storable().map_err(external)?;
         let validation = |written| {
             Options::check("VALIDATE", VALIDATE_OPTIONS, only_options("VALIDATE", written, context)?).map_err(external)
         };
@@ -207,6 +212,8 @@ impl Relations {
             return plan_err!(
                 "{name} needs a target, so it is no table function; use TRAIN {name} TARGET ... and then PREDICT"
             );
+        } else if !call.algorithm.is_table_function() {
+            return plan_err!("{name} is no table function; use TRAIN {name} and then NEIGHBORS");
         }
         let mut roles = Roles::default();
         if let Some(header) = &self.train {
@@ -231,9 +238,11 @@ impl Relations {
                 None => added.push(field(made, &data_type)),
             }
         }
-        let pipeline = Arc::new(pipeline.for_call());
+        let (task, pipeline) = (pipeline.task(), Arc::new(pipeline.for_call()));
         let work = Work { task: Task::Fit { call, pipeline }, shape: Shape::Reshaped { changed, added }, reads };
-        Node::plan(work, input)
+        let plan = Node::plan(work, input)?;
+        let registry::Task::Measure { column, is_averaged: true } = task else { return Ok(plan) };
+        LogicalPlanBuilder::new(plan).aggregate(Vec::<Expr>::new(), [avg(col(column)).alias(column)])?.build()
     }
 }
 
@@ -277,6 +286,18 @@ fn apply(model: Arc<Model>, how: Application, input: LogicalPlan) -> Result<Logi
         reads: columns_at(&input, features).into_iter().chain(replaced).collect(),
         shape: Shape::Reshaped { changed, added },
         task: Task::Apply { model, how },
+    };
+    Node::plan(work, input)
+}
+
+fn pair(model: Arc<Model>, takes_all: bool, options: Options, input: LogicalPlan) -> Result<LogicalPlan> {
+    let Pairing { program, added, .. } =
+        Pairing::new(&model, takes_all, &options, input.schema().fields()).map_err(external)?;
+    refuse_fitted_features(&input, &program.columns_read())?;
+    let work = Work {
+        task: Task::Pair { model, takes_all, options },
+        shape: Shape::Reshaped { changed: HashMap::new(), added },
+        reads: columns_at(&input, program.columns_read()),
     };
     Node::plan(work, input)
 }

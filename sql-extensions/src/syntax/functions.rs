@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use warpframe_models::generators::GENERATORS;
 use warpframe_models::options::OptionSpec;
 use warpframe_models::registry::Algorithm;
-use warpframe_models::{PREDICT_OPTIONS, Report};
+use warpframe_models::{NEIGHBORS_OPTIONS, PAIRWISE_OPTIONS, PREDICT_OPTIONS, Report};
 
 use crate::READ_CSV_OPTIONS;
 use crate::planning::SPLIT_OPTIONS;
@@ -25,6 +25,19 @@ pub static TABLE_FUNCTIONS: LazyLock<Vec<TableFunction>> = LazyLock::new(|| {
     let mut all = vec![
         function("predict", BOTH, PREDICT_OPTIONS, "The relation's columns, and the model's predictions."),
         function("transform", BOTH, &[], "The rows after a stored transformer."),
+        function(
+            "neighbors",
+            BOTH,
+            NEIGHBORS_OPTIONS,
+            "A row for each of a row's nearest in a `nearest_neighbors` model: its columns, `rank` from 1, `distance`, and \
+             `neighbor_<column>` for each column that was no feature.",
+        ),
+        function(
+            "pairwise_distances",
+            BOTH,
+            PAIRWISE_OPTIONS,
+            "As `neighbors`, for all of the model's rows and without `rank`.",
+        ),
     ];
     all.extend(Report::ALL.map(|(_, name, options, about)| function(name, BOTH, options, about)));
     all.extend([

@@ -12,7 +12,7 @@ use datafusion::sql::sqlparser::ast::{
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 use warpframe_models::names::suggestion;
-use warpframe_models::registry::ALGORITHMS;
+use warpframe_models::registry::Algorithm;
 
 use super::{HEADER_FUNCTION, TABLE_FUNCTIONS, relation_position};
 
@@ -134,7 +134,7 @@ fn piped(input: TableFactor, operator: PipeOperator) -> Result<TableFactor> {
     };
     let (name, mut args) = (function.name.clone(), arguments(function));
     let Some(position) = relation_position(&name.to_string()) else {
-        let known = ALGORITHMS.iter().map(|algorithm| algorithm.name());
+        let known = Algorithm::all().map(|algorithm| algorithm.name());
         let nearest = suggestion(
             &name.to_string(),
             known.chain(

@@ -106,7 +106,7 @@ impl Assistant {
         let tokens = tokens.rsplit(|token| token == ";").next().unwrap_or_default();
         let last = |steps: usize| tokens.len().checked_sub(steps).map_or("", |at| tokens[at].as_str());
         let learners =
-            || ALGORITHMS.iter().filter(|algorithm| !algorithm.task.is_supervised()).map(|algorithm| algorithm.name());
+            || Algorithm::all().filter(|algorithm| algorithm.is_table_function()).map(|algorithm| algorithm.name());
         let functions = || TABLE_FUNCTIONS.iter().map(|function| function.name).chain(learners());
         let tables = || names(known.tables.iter().map(|table| &table.0));
         let as_typed =

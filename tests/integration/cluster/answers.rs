@@ -3,7 +3,7 @@
 use warpframe_models::registry::ALGORITHMS;
 
 use super::{Cluster, eventually};
-use crate::common_checks::{apply, sample, train};
+use crate::common_checks::{apply, holds_rows, sample, train};
 use crate::support::{Db, assert_close};
 use crate::tpch;
 
@@ -38,7 +38,8 @@ fn every_algorithm_learns_there(cluster: &Cluster, device: &str) {
     for algorithm in ALGORITHMS {
         let (name, statement) = (algorithm.name(), train(algorithm, true, &file));
         let (row, warnings) = db.try_run(&statement).unwrap_or_else(|error| panic!("{name}: {error}"));
-        let needs_all_rows = ["robust_scaler", "quantile_transformer", "k_bins_discretizer"].contains(&name);
+        let needs_all_rows =
+            holds_rows(algorithm) || ["robust_scaler", "quantile_transformer", "k_bins_discretizer"].contains(&name);
         assert_eq!(
             warnings.iter().any(|own| own.contains("this machine alone")),
             needs_all_rows,

@@ -76,10 +76,7 @@ template <class T> INLINE Cell<u64> stir(Cell<u64> state, Cell<T> a) {
         word = a.value == a.value ? bits_of(a.value + 0) : 0x7ff8000000000000ll;
     else
         word = a.value;
-    u64 x = state.value + (a.valid ? word : 0x6c6c756e6c6c756eull) * 0x9e3779b97f4a7c15ull + 0x9e3779b97f4a7c15ull;
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
-    x = (x ^ x >> 27) * 0x94d049bb133111ebull;
-    return {x ^ x >> 31, true, state.fault || a.fault};
+    return {stirred(state.value, a.valid ? word : 0x6c6c756e6c6c756eull), true, state.fault || a.fault};
 }
 
 INLINE Cell<f64> fraction(Cell<u64> a) { return from((f64(i64(a.value >> 12)) + 0.5) * 0x1p-52, a); }

@@ -13,13 +13,10 @@ use crate::linalg::{add_scaled, dot};
 use crate::model::Parameter;
 use crate::options::{CATEGORICAL_FEATURES, COLUMNS, EXCLUDE, Kind, OptionSpec, Options, SEED};
 use crate::registry::{Algorithm, Fitted, Inputs, Task, Training};
-use crate::statistics::{Summary, centred, moments};
+use crate::statistics::{SINGLE_PRECISION_REACH, Summary, centred, moments};
 use crate::{Result, refuse};
 
-/// Float32 can hold the squares of distances in this range.
-const SINGLE_PRECISION_REACH: std::ops::Range<f64> = 1e-12..1e15;
-
-const N_CLUSTERS: OptionSpec = OptionSpec {
+pub(super) const N_CLUSTERS: OptionSpec = OptionSpec {
     names: &["n_clusters"],
     kind: Kind::Count { least: 1, default: Some(8) },
     about: "How many clusters to find.",
@@ -81,11 +78,15 @@ impl Settings {
     pub fn usual(count: usize, seed: u64) -> Settings {
         Settings { count, seed, ..Settings::of(&Options::defaults(KMEANS.options)) }
     }
+
+    pub fn with_starts(self, starts: usize) -> Settings {
+        Settings { starts, ..self }
+    }
 }
 
 pub(super) struct Clustering {
     pub run: Run,
-    space: Space,
+    pub space: Space,
     /// Of the dense features, which the centres are relative to.
     means: Vec<(f64, f64)>,
 }

@@ -12,7 +12,7 @@ use crate::{Result, refuse};
 /// The most numbers in a projection's matrix.
 const MOST_ENTRIES: usize = 1 << 27;
 
-fn numbered(prefix: &str, count: usize) -> Vec<String> {
+pub(super) fn numbered(prefix: &str, count: usize) -> Vec<String> {
     (1..=count).map(|number| format!("{prefix}{number}")).collect()
 }
 

@@ -1,0 +1,343 @@
+//! Takes queries through an index: on the CPU here, and on the GPU in sweep.cuh.
+
+use std::ffi::CStr;
+use std::ops::Range;
+
+use num_traits::Float;
+use rayon::prelude::*;
+
+use super::index::{Index, Packed};
+use super::{Metric, NONE};
+use crate::Result;
+use crate::array::{Module, Place, words};
+use crate::gpu::{Gpu, Grid, Source};
+use crate::simd::{Real, has_many_registers, vectorized, with_real};
+
+/// Queries that go together: a warp, or a few vectors.
+pub(super) const GROUP: usize = 32;
+const WARPS_PER_MULTIPROCESSOR: usize = 16;
+const MOST_BLOCK_WARPS: usize = 4;
+const MOST_BLOCK_BYTES: usize = 48 << 10;
+const MOST_PARTS: usize = 256;
+/// A launch has about this many terms at most, so that a cancellation is seen within a second or so.
+const MOST_LAUNCH_TERMS: usize = 1 << 44;
+
+/// One query's search. Distances are reduced ones.
+pub(super) trait Visitor: Send {
+    /// Whether it must meet the points from left to right, and not the nearer ones first.
+    const IS_ORDERED: bool = false;
+
+    /// It is shown no point beyond this.
+    fn bound(&self) -> f64;
+
+    /// Whether to enter a node whose box is within the bound.
+    fn wants(&self, _node: usize, _distance: f64) -> bool {
+        true
+    }
+
+    fn visit(&mut self, row: u32, distance: f64);
+
+    fn finish(&mut self) {}
+}
+
+/// `$body` is compiled for each way of measuring, with `$metric` as a constant.
+macro_rules! for_each_metric {
+    ($given:expr, $metric:ident => $body:expr) => {
+        match $given {
+            Metric::Euclidean | Metric::Cosine => {
+                let $metric = Metric::Euclidean;
+                $body
+            }
+            Metric::InnerProduct => {
+                let $metric = Metric::InnerProduct;
+                $body
+            }
+            Metric::Manhattan => {
+                let $metric = Metric::Manhattan;
+                $body
+            }
+        }
+    };
+}
+
+/// A group's queries are the lanes of its vectors.
+struct Group<'a, T, V> {
+    index: &'a Index,
+    visitors: &'a mut [V],
+    /// Feature by feature.
+    values: Vec<[T; GROUP]>,
+    rounded: Vec<[f32; GROUP]>,
+    norms: [f32; GROUP],
+    /// Of the lanes that want the leaf that is being scanned. Nothing is within those of the others.
+    bounds: [T; GROUP],
+    limits: [f32; GROUP],
+}
+
+fn turned<T: Real>(points: &[T], stride: usize, width: usize) -> Vec<[T; GROUP]> {
+    let value = |lane: usize, feature: usize| points.get(lane * stride + feature).copied().unwrap_or(T::of(0.0));
+    (0..width).map(|feature| std::array::from_fn(|lane| value(lane, feature))).collect()
+}
+
+#[inline(always)]
+fn lanes(mut mask: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lane = (mask != 0).then(|| mask.trailing_zeros() as usize);
+        mask &= mask.wrapping_sub(1);
+        lane
+    })
+}
+
+#[inline(always)]
+fn mask_of(test: impl Fn(usize) -> bool) -> u32 {
+    let mut mask = 0;
+    for lane in 0..GROUP {
+        mask |= u32::from(test(lane)) << lane;
+    }
+    mask
+}
+
+/// For each of some points, whether any query's screen lets it pass.
+#[inline(always)]
+fn passes<const POINTS: usize>(
+    queries: &[[f32; GROUP]],
+    limits: &[f32; GROUP],
+    points: [&[f32]; POINTS],
+    norms: [f32; POINTS],
+) -> [bool; POINTS] {
+    let mut sums = [[0.0f32; GROUP]; POINTS];
+    for (feature, query) in queries.iter().enumerate() {
+        for at in 0..POINTS {
+            // SAFETY: a point has as many features as the queries.
+            let x = unsafe { *points[at].get_unchecked(feature) };
+            for lane in 0..GROUP {
+                sums[at][lane] = query[lane].mul_add(x, sums[at][lane]);
+            }
+        }
+    }
+    let mut found = [false; POINTS];
+    for at in 0..POINTS {
+        for lane in 0..GROUP {
+            found[at] |= sums[at][lane] + norms[at] >= limits[lane];
+        }
+    }
+    found
+}
+
+impl<T: Real, V: Visitor> Group<'_, T, V> {
+    /// The distances to a node's box, and the lanes that want the node.
+    #[inline(always)]
+    fn probe(&self, node: usize) -> ([T; GROUP], u32) {
+        let (stride, mut sums) = (self.index.space.stride(), [T::of(0.0); GROUP]);
+        if self.index.row_ranges.host()[node][0] == NONE {
+            return (sums, 0);
+        }
+        let (low, high) = bytemuck::cast_slice::<_, T>(self.index.boxes.host())[2 * node * stride..].split_at(stride);
+        for_each_metric!(self.index.space.metric, metric => {
+            for ((query, &low), &high) in self.values.iter().zip(low).zip(high) {
+                for lane in 0..GROUP {
+                    sums[lane] = metric.add(sums[lane], query[lane], metric.nearest_in(query[lane], low, high));
+                }
+            }
+        });
+        let mut wanting = 0;
+        for (lane, (visitor, &sum)) in self.visitors.iter().zip(&sums).enumerate() {
+            let sum = Float::max(sum, <T as Float>::neg_infinity());
+            wanting |= u32::from(sum <= T::of(visitor.bound()) && visitor.wants(node, sum.into())) << lane;
+        }
+        (sums, wanting)
+    }
+
+    #[inline(always)]
+    fn read_bound(&mut self, lane: usize) {
+        self.bounds[lane] = T::of(self.visitors[lane].bound());
+        if let Some(screen) = &self.index.screen {
+            self.limits[lane] = -(Into::<f64>::into(self.bounds[lane]) * screen.factor) as f32 - self.norms[lane];
+        }
+    }
+
+    #[inline(always)]
+    fn show(&mut self, position: usize) {
+        let (Packed { values, rows, .. }, mut sums) = (&self.index.packed, [T::of(0.0); GROUP]);
+        let point = &bytemuck::cast_slice::<_, T>(values.host())[position * self.index.space.stride()..];
+        for_each_metric!(self.index.space.metric, metric => {
+            for (query, &x) in self.values.iter().zip(point) {
+                for lane in 0..GROUP {
+                    sums[lane] = metric.add(sums[lane], query[lane], x);
+                }
+            }
+            if metric == Metric::InnerProduct {
+                sums.iter_mut().for_each(|sum| *sum = Float::min(*sum, <T as Float>::infinity()));
+            }
+        });
+        for lane in lanes(mask_of(
+            #[inline(always)]
+            |lane| sums[lane] <= self.bounds[lane],
+        )) {
+            self.visitors[lane].visit(rows.host()[position], sums[lane].into());
+            self.read_bound(lane);
+        }
+    }
+
+    #[inline(always)]
+    fn screen<const POINTS: usize>(&mut self, positions: Range<usize>) {
+        let Index { packed, space, .. } = self.index;
+        let (rounded, norms, stride) = (packed.rounded.host(), packed.norms.host(), space.stride());
+        for first in positions.clone().step_by(POINTS) {
+            let (mut points, mut own_norms) = ([&rounded[..0]; POINTS], [0.0; POINTS]);
+            for at in 0..POINTS {
+                let position = (first + at).min(positions.end - 1);
+                (points[at], own_norms[at]) = (&rounded[position * stride..][..stride], norms[position]);
+            }
+            let found = passes(&self.rounded, &self.limits, points, own_norms);
+            for (position, passes) in (first..positions.end).zip(found) {
+                if passes {
+                    self.show(position);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn scan(&mut self, leaf: usize, wanting: u32) {
+        (self.bounds, self.limits) = ([<T as Float>::nan(); GROUP], [f32::NAN; GROUP]);
+        for lane in lanes(wanting) {
+            self.read_bound(lane);
+        }
+        let positions = leaf * self.index.leaf_rows..self.index.count().min((leaf + 1) * self.index.leaf_rows);
+        if self.index.screen.is_none() {
+            for position in positions {
+                self.show(position);
+            }
+        } else if has_many_registers() {
+            self.screen::<8>(positions);
+        } else {
+            self.screen::<3>(positions);
+        }
+    }
+
+    #[inline(always)]
+    fn run(&mut self) {
+        let mut pending = vec![1];
+        while let Some(mut node) = pending.pop() {
+            let mut wanting = self.probe(node).1;
+            while wanting != 0 && node < self.index.leaves {
+                let ((to_left, left), (to_right, right)) = (self.probe(2 * node), self.probe(2 * node + 1));
+                let prefer_right = right
+                    & (!left
+                        | mask_of(
+                            #[inline(always)]
+                            |lane| to_right[lane] < to_left[lane],
+                        ));
+                let goes_right =
+                    left == 0 || (!V::IS_ORDERED && 2 * prefer_right.count_ones() > (left | right).count_ones());
+                (node, wanting) = if goes_right { (2 * node + 1, right) } else { (2 * node, left) };
+                pending.extend((left != 0 && right != 0).then_some(node ^ 1));
+            }
+            if wanting != 0 {
+                self.scan(node - self.index.leaves, wanting);
+            }
+        }
+    }
+}
+
+/// How a sweep is shared among a GPU's warps. Each takes one group through one part of the tree.
+#[derive(Clone, Copy)]
+pub(super) struct Launch {
+    pub first_group: usize,
+    pub groups: usize,
+    pub parts: usize,
+    pub warp_bytes: usize,
+}
+
+impl Index {
+    /// On the CPU, with a visitor for each row of the queries.
+    pub(super) fn sweep<V: Visitor>(
+        &self,
+        place: &Place,
+        queries: &Packed,
+        visitors: impl Iterator<Item = V>,
+    ) -> Result<()> {
+        let mut by_row = Vec::from_iter(visitors.map(Some));
+        let mut visitors = Vec::from_iter(queries.rows.host().iter().filter_map(|&row| by_row[row as usize].take()));
+        drop(by_row);
+        visitors.par_chunks_mut(GROUP).enumerate().try_for_each(|(group, visitors)| {
+            place.watch.check()?;
+            with_real!(&self.space.real(), T => self.sweep_group::<T, V>(queries, group * GROUP, visitors));
+            Ok(())
+        })
+    }
+
+    fn sweep_group<T: Real, V: Visitor>(&self, queries: &Packed, first: usize, visitors: &mut [V]) {
+        let (stride, width) = (self.space.stride(), self.space.width());
+        let values = turned(&bytemuck::cast_slice(queries.values.host())[first * stride..], stride, width);
+        let (mut rounded, mut norms) = (Vec::new(), [0.0; GROUP]);
+        if self.screen.is_some() {
+            rounded = turned(&queries.rounded.host()[first * stride..], stride, width);
+            norms = turned(&queries.norms.host()[first..], 1, 1)[0];
+        }
+        let (bounds, limits) = ([T::of(0.0); GROUP], [0.0; GROUP]);
+        let mut group = Group { index: self, visitors, values, rounded, norms, bounds, limits };
+        vectorized!(group.run());
+        visitors.iter_mut().for_each(V::finish);
+    }
+
+    /// Into how many parts of at least `least_rows` to cut the tree, where there are too few queries to keep a GPU busy.
+    pub(super) fn parts(&self, gpu: &Gpu, queries: usize, least_rows: usize) -> usize {
+        let (groups, resident) = (queries.div_ceil(GROUP), WARPS_PER_MULTIPROCESSOR * gpu.properties().multiprocessors);
+        let wanted = if groups >= resident { 1 } else { 4 * resident / groups.max(1) };
+        1 << wanted.min(MOST_PARTS).min(self.leaves).min(self.count() / least_rows).max(1).ilog2()
+    }
+
+    /// Launches that cover all queries, with at most `most_groups` in each.
+    pub(super) fn launches(&self, queries: &Packed, parts: usize, most_groups: usize) -> impl Iterator<Item = Launch> {
+        let all = queries.rows.len().div_ceil(GROUP);
+        let by_time = (MOST_LAUNCH_TERMS / (GROUP * self.count() * self.space.stride())).max(1 << 13);
+        let step = all.div_ceil(all.div_ceil(by_time.min(most_groups).max(1)).max(1)).max(1);
+        let launch =
+            move |first_group| Launch { first_group, groups: step.min(all - first_group), parts, warp_bytes: 0 };
+        (0..all).step_by(step).map(launch)
+    }
+
+    pub(super) fn module<'a>(&self, gpu: &'a Gpu, source: Source) -> Module<'a> {
+        let mut module = self.space.module(gpu, source);
+        module.settings += &format!("constexpr bool SCREENS = {};", self.screen.is_some());
+        module
+    }
+
+    /// Runs a kernel whose parameters are `arguments` and then a `Sweep`.
+    ///
+    /// # Safety
+    /// As for [`Gpu::launch`].
+    pub(super) unsafe fn launch(
+        &self,
+        place: &Place,
+        (module, name): (&Module, &CStr),
+        queries: &Packed,
+        launch: Launch,
+        arguments: &[u64],
+    ) -> Result<()> {
+        if launch.first_group > 0 {
+            module.gpu.wait()?;
+        }
+        place.watch.check()?;
+        let side = |own: &Packed| words![own.values, own.rounded, own.norms, own.rows, own.rows.len()];
+        let factor = self.screen.as_ref().map_or(0.0, |screen| screen.factor);
+        let tree = words![self.boxes, self.row_ranges, self.space.stride() / 4, self.leaf_rows, self.leaves, factor];
+        let share = words![launch.first_group, launch.groups, launch.parts];
+        let warps = (MOST_BLOCK_BYTES / launch.warp_bytes.max(1)).clamp(1, MOST_BLOCK_WARPS);
+        let blocks = (launch.groups * launch.parts).div_ceil(warps);
+        let grid = Grid { blocks, threads: warps * GROUP, shared_bytes: warps * launch.warp_bytes };
+        // SAFETY: the `Sweep` describes this index and queries packed for it; the caller vouches for the rest.
+        unsafe { module.launch(name, grid, &[arguments, &side(queries), &side(&self.packed), &tree, &share].concat()) }
+    }
+
+    /// As [`Index::launch`], for all of the index's own points and with the tree whole.
+    ///
+    /// # Safety
+    /// As for [`Gpu::launch`].
+    pub(super) unsafe fn launch_own(&self, place: &Place, kernel: (&Module, &CStr), arguments: &[u64]) -> Result<()> {
+        // SAFETY: the caller vouches for the arguments.
+        let run = |launch| unsafe { self.launch(place, kernel, &self.packed, launch, arguments) };
+        self.launches(&self.packed, 1, usize::MAX).try_for_each(run)
+    }
+}
