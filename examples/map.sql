@@ -1,7 +1,7 @@
 -- Finds segments of customers without being told how many there are, and draws them on a map.
 -- From the repository's root: warpframe -f examples/map.sql
 
-CREATE VIEW customers AS SELECT customer_id, age, income, spend FROM 'examples/data/customers.csv';
+CREATE VIEW customers AS SELECT customer_id, age, income FROM 'examples/data/customers.csv';
 
 TRAIN hdbscan(min_cluster_size => 30, min_samples => 5) INTO segments FROM STANDARDIZE(customers);
 TRAIN umap(n_epochs => 200, min_dist => 0.5) INTO map FROM STANDARDIZE(customers);

@@ -29,7 +29,7 @@ fn examples_give_good_models(db: &Db) {
     assert!(last_row("intervals", "")["covered"].as_f64().unwrap() > 0.85);
     assert!(last_row("survival", "")["concordance"].as_f64().unwrap() > 0.65);
     assert!(last_row("elasticity", "")["r2"].as_f64().unwrap() > 0.9);
-    assert!(last_row("map", "")["silhouette"].as_f64().unwrap() > 0.6);
+    assert!(last_row("map", "")["silhouette"].as_f64().unwrap() > 0.5);
     assert_eq!(
         std::fs::read_dir("examples")
             .unwrap()

@@ -127,6 +127,10 @@ impl Remote {
         self.uses_gpu
     }
 
+    pub(crate) fn runtime(&self) -> &Runtime {
+        &self.cluster.runtime
+    }
+
     pub(crate) fn watch(&self) -> &Watch {
         &self.cluster.watch
     }

@@ -15,10 +15,11 @@ pub use shard::Shard;
 pub(crate) use store::{Change, Parts, Tidying};
 pub use store::{Shards, Store};
 
+use crate::column::Batch;
 use crate::passes::{Features, Pass};
-use crate::program::{Constant, Graph, NodeId, NodeMap, Op, Program};
+use crate::program::{Constant, Graph, NodeId, NodeMap, Op, Program, Runtime};
 use crate::watch::Watch;
-use crate::{Error, Result};
+use crate::{Device, Error, Result};
 
 pub struct Dataset {
     pub graph: Graph,
@@ -36,6 +37,15 @@ impl Dataset {
     pub fn new(graph: Graph, columns: &[NodeId], store: Store) -> Dataset {
         let (resident, watch) = (columns.iter().copied().zip(0..).collect(), store.watch().clone());
         Dataset { graph, store, resident, width: columns.len(), last_reads: None, watch }
+    }
+
+    /// Other rows, for the CPU, with the node of each column.
+    pub fn of_arrays(&self, columns: Vec<ArrayRef>) -> (Dataset, Vec<NodeId>) {
+        let (mut graph, runtime) = (Graph::default(), Runtime { host: None, ..self.store.runtime().on(Device::Cpu) });
+        let nodes =
+            Vec::from_iter(columns.iter().enumerate().map(|(at, own)| graph.input(at, own.data_type().clone())));
+        let shard = Shard::new(Batch::of_arrays(columns[0].len(), columns), Device::Cpu);
+        (Dataset::new(graph, &nodes, Store::here(vec![shard], runtime, self.watch.silent())), nodes)
     }
 
     pub fn rows(&self) -> usize {

@@ -83,6 +83,13 @@ impl Store {
         }
     }
 
+    pub(super) fn runtime(&self) -> &Runtime {
+        match self {
+            Store::Here(shards) => &shards.runtime,
+            Store::Away(remote) => remote.runtime(),
+        }
+    }
+
     pub(super) fn rows(&self) -> usize {
         match self {
             Store::Here(shards) => shards.rows(),

@@ -9,18 +9,26 @@ use super::memory::Budget;
 use crate::Result;
 
 pub(super) trait Release: Send + Sync {
+    fn bytes(&self) -> usize;
+
     /// Whether it held anything.
     fn release(&self) -> bool;
 }
 
-impl<T: Send + Sync> Release for Mutex<Option<Arc<T>>> {
+/// With about how much of the device it takes.
+type Held<T> = Mutex<Option<(Arc<T>, usize)>>;
+type Slot<T> = Arc<Held<T>>;
+
+/// One that is locked is being made, perhaps by this very thread.
+impl<T: Send + Sync> Release for Held<T> {
+    fn bytes(&self) -> usize {
+        self.try_lock().and_then(|held| held.as_ref().map(|held| held.1)).unwrap_or(0)
+    }
+
     fn release(&self) -> bool {
-        // One that is locked is being made, perhaps by this very thread.
-        self.try_lock().and_then(|mut value| value.take()).is_some()
+        self.try_lock().and_then(|mut held| held.take()).is_some()
     }
 }
-
-type Slot<T> = Arc<Mutex<Option<Arc<T>>>>;
 
 /// A value for each budget.
 pub(crate) struct Kept<T>(Mutex<Vec<(Weak<Budget>, Slot<T>)>>);
@@ -34,11 +42,13 @@ impl<T> Default for Kept<T> {
 impl<T: Send + Sync + 'static> Kept<T> {
     pub fn get(&self, gpu: &Gpu, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
         let slot = self.slot(gpu);
-        let mut value = slot.lock();
-        match &*value {
-            Some(value) => Ok(value.clone()),
-            None => Ok(value.insert(Arc::new(make()?)).clone()),
+        let mut held = slot.lock();
+        if let Some((value, _)) = &*held {
+            return Ok(value.clone());
         }
+        let (before, value) = (gpu.memory_used(), Arc::new(make()?));
+        *held = Some((value.clone(), gpu.memory_used().saturating_sub(before)));
+        Ok(value)
     }
 
     fn slot(&self, gpu: &Gpu) -> Slot<T> {
@@ -55,6 +65,10 @@ impl<T: Send + Sync + 'static> Kept<T> {
 }
 
 impl Budget {
+    pub(super) fn kept_bytes(&self) -> usize {
+        self.kept.lock().iter().filter_map(Weak::upgrade).map(|slot| slot.bytes()).sum()
+    }
+
     /// Whether any model kept anything.
     pub(super) fn release_kept(&self) -> bool {
         self.kept.lock().iter().filter_map(Weak::upgrade).filter(|slot| slot.release()).count() > 0

@@ -126,8 +126,9 @@ impl Gpu {
         }
     }
 
+    /// What models keep counts as free, since an allocation takes its place.
     pub(crate) fn room(&self) -> usize {
-        self.capacity().saturating_sub(self.memory_used())
+        self.capacity().saturating_sub(self.memory_used().saturating_sub(self.budget.kept_bytes()))
     }
 
     /// Other processes may have given memory back since the driver last refused.

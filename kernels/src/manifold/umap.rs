@@ -16,12 +16,13 @@ use crate::simd::vectorized;
 
 /// A link's pull and the pushes that go with it are worked out this many at a time.
 const LANES: usize = 8;
-/// Links whose forces the CPU works out from one position. They share a latency.
+/// So many due links of a window have their forces worked out from one position, to share a latency.
 const AT_ONCE: usize = 2;
+const WINDOW: usize = 32;
 /// A row with more links than this takes another run of them in each epoch. Only rows that many others repeat have so many.
 const MOST_LINKS: usize = 512;
 const MOST_FORCE: f32 = 4.0;
-const THREADS: usize = 64;
+const THREADS: usize = 128;
 const BLOCK_ROWS: usize = 256;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -125,14 +126,23 @@ impl Descent {
         let rate = (self.umap.learning_rate * (1.0 - epoch as f64 / self.umap.epochs as f64)) as f32;
         let (state, turn) = (mixed(seed.wrapping_add(mixed(epoch as u32))), epoch / links.len().div_ceil(MOST_LINKS));
         let first = epoch % links.len().div_ceil(MOST_LINKS) * MOST_LINKS;
-        let (mut due, mut count) = ([(0, 0); AT_ONCE], 0);
-        let run = &links[first..links.len().min(first + MOST_LINKS)];
-        for (at, link) in run.iter().enumerate() {
-            due[count] = (link.to, state.wrapping_add((at as u32) << 8));
-            count += usize::from(((turn + 1) as f32 * link.weight).floor() > (turn as f32 * link.weight).floor());
-            if count == AT_ONCE || (count > 0 && at + 1 == run.len()) {
-                let mut moves = [0.0; N];
-                self.add_forces(own, others, &due[..std::mem::take(&mut count)], &mut moves);
+        for (window, links) in links[first..links.len().min(first + MOST_LINKS)].chunks(WINDOW).enumerate() {
+            let mut waiting = 0u32;
+            for (at, link) in links.iter().enumerate() {
+                waiting |=
+                    u32::from(((turn + 1) as f32 * link.weight).floor() > (turn as f32 * link.weight).floor()) << at;
+            }
+            while waiting != 0 {
+                let (mut due, count, mut moves) =
+                    ([(0, 0); AT_ONCE], AT_ONCE.min(waiting.count_ones() as usize), [0.0; N]);
+                for due in &mut due[..count] {
+                    let at = waiting.trailing_zeros() as usize;
+                    (*due, waiting) = (
+                        (links[at].to, state.wrapping_add(((window * WINDOW + at) as u32) << 8)),
+                        waiting & (waiting - 1),
+                    );
+                }
+                self.add_forces(own, others, &due[..count], &mut moves);
                 for axis in 0..N {
                     own[axis] = rate.mul_add(moves[axis], own[axis]);
                 }
@@ -208,7 +218,7 @@ impl Umap {
             } else if let Some(gpu) = place.gpu() {
                 let own = words![graph.starts, graph.links, seed as usize, epoch, now, next];
                 let (grid, arguments) =
-                    (Grid::new(count.div_ceil(THREADS), THREADS), [&own[..], &descent.words(count)].concat());
+                    (Grid::new((count * LANES).div_ceil(THREADS), THREADS), [&own[..], &descent.words(count)].concat());
                 // SAFETY: each row has its two positions, and links lead to rows.
                 unsafe { descent.module(gpu).launch(c"take_epoch", grid, &arguments)? };
             }
@@ -250,7 +260,7 @@ impl Umap {
         let found = Array::unfilled(gpu, count * self.components)?;
         let own = words![count, each, links, neighbours.distances, self.seed as usize, packed, self.components, found];
         let (grid, arguments) =
-            (Grid::new(count.div_ceil(THREADS), THREADS), [&own[..], &descent.words(rows)].concat());
+            (Grid::new((count * LANES).div_ceil(THREADS), THREADS), [&own[..], &descent.words(rows)].concat());
         // SAFETY: each query has its links and its results, and links lead to training rows.
         unsafe { descent.module(gpu).launch(c"place", grid, &arguments)? };
         Ok(found)

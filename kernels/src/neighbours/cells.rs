@@ -4,9 +4,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::index::{Index, Ranges};
-use super::{Metric, Points};
-use crate::Result;
+use super::{Metric, Points, in_boxes};
 use crate::array::{Array, Place, words};
+use crate::{Device, Result};
 
 const SAMPLED_FOR_EACH: usize = 32;
 const ITERATIONS: usize = 4;
@@ -38,6 +38,9 @@ impl Cells {
             }
             centres = Points::narrowed(space, &means);
         }
+        // Near cells get near numbers, so that a leaf's cells and a group's queries have much in common.
+        let host = &Place::unwatched(Device::Cpu);
+        let centres = centres.taken(host, &in_boxes(host, &centres, 1)?)?;
         Ok(Cells { probes: probes.min(centres.count()), centres })
     }
 

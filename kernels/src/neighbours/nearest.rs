@@ -160,7 +160,7 @@ impl Index {
         let heap_bytes = GROUP * each * if self.space.is_single { 8 } else { 16 };
         let warp_bytes = if heap_bytes <= MOST_SHARED_HEAP_BYTES { heap_bytes } else { 0 };
         let probing = search.probing.map_or([0; 5], |(probing, cells)| probing.words(cells));
-        for launch in self.launches(queries, parts, MOST_SCRATCH_BYTES.min(gpu.room() / 2) / (parts * heap_bytes)) {
+        for launch in self.launches(queries, parts, MOST_SCRATCH_BYTES.min(gpu.room() / 8) / (parts * heap_bytes)) {
             let heaps = Array::<u8>::unfilled(gpu, launch.groups * parts * heap_bytes)?;
             let arguments = [&words![each, heaps, warp_bytes > 0, bounds, search.skips_own_row][..], &probing].concat();
             // SAFETY: each warp has its heaps, and each query its bound, its cell and its results.

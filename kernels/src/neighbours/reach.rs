@@ -203,7 +203,8 @@ impl Index {
         let Neighbours { each, distances, .. } = points.measure(place, points, others.rows)?;
         let of_rank = |rank| {
             let radii = distances.column(place, rank, each)?.into_vec(place)?.into_iter();
-            let radii = with_real!(&self.space.real(), T => radii.map(|x| Into::<f64>::into((x as T).next_down())).collect());
+            let radii =
+                with_real!(&self.space.real(), T => radii.map(|x| Into::<f64>::into((x as T).next_down())).collect());
             self.counts(place, &Array::of(place, radii)?, usize::MAX)?.into_vec(place)
         };
         (0..each).map(of_rank).collect()

@@ -8,7 +8,7 @@ use super::{Metric, NONE, Points};
 use crate::Result;
 use crate::array::{Array, Place, words};
 use crate::gpu::{Grid, Source, source};
-use crate::simd::exp_of_negative;
+use crate::simd::{exp_of_negative, sum};
 
 const SUMS: Source = source!("sums.cu");
 const LEAST_PART_ROWS: usize = 256;
@@ -76,20 +76,33 @@ impl Visitor for Shares<'_> {
     }
 
     #[inline(always)]
-    fn visit(&mut self, row: u32, reduced: f64) {
-        let share = match self.density.shape {
-            Shape::Gaussian | Shape::Exponential => {
-                exp_of_negative(self.nearest - self.density.exponent(self.metric, reduced))
+    fn visit_leaf(&mut self, rows: &[u32], reduced: &mut [f64]) {
+        let (&Shares { metric, nearest, bound, .. }, density) = (&*self, *self.density);
+        for x in &mut *reduced {
+            *x = if *x <= bound { *x } else { f64::INFINITY };
+        }
+        if let Shape::Gaussian | Shape::Exponential = density.shape {
+            for x in &mut *reduced {
+                *x = nearest - density.exponent(metric, *x);
             }
-            shape => match (shape, self.metric.distance(reduced) / self.density.bandwidth) {
-                (_, 1.0..) => 0.0,
-                (Shape::Epanechnikov, x) => 1.0 - x * x,
-                (Shape::Linear, x) => 1.0 - x,
-                (Shape::Cosine, x) => (std::f64::consts::FRAC_PI_2 * x).cos(),
-                _ => 1.0,
-            },
-        };
-        self.sum += share * self.weights.get(row as usize).unwrap_or(&1.0);
+            for x in &mut *reduced {
+                *x = exp_of_negative(*x);
+            }
+        } else {
+            for x in &mut *reduced {
+                *x = match (density.shape, metric.distance(*x) / density.bandwidth) {
+                    (_, 1.0..) => 0.0,
+                    (Shape::Epanechnikov, x) => 1.0 - x * x,
+                    (Shape::Linear, x) => 1.0 - x,
+                    (Shape::Cosine, x) => (std::f64::consts::FRAC_PI_2 * x).cos(),
+                    _ => 1.0,
+                };
+            }
+        }
+        if !self.weights.is_empty() {
+            reduced.iter_mut().zip(rows).for_each(|(share, &row)| *share *= self.weights[row as usize]);
+        }
+        self.sum += sum(reduced);
     }
 
     fn finish(&mut self) {
@@ -130,12 +143,22 @@ impl Visitor for Silhouette<'_> {
     }
 
     #[inline(always)]
-    fn visit(&mut self, row: u32, reduced: f64) {
-        if self.labels[row as usize] != self.present {
-            self.end_cluster();
-            self.present = self.labels[row as usize];
+    fn visit_leaf(&mut self, mut rows: &[u32], reduced: &mut [f64]) {
+        let metric = self.metric;
+        for x in &mut *reduced {
+            *x = metric.distance(*x);
         }
-        (self.sum, self.count) = (self.sum + self.metric.distance(reduced), self.count + 1.0);
+        while let Some(label) = rows.first().map(|&row| self.labels[row as usize]) {
+            if label != self.present {
+                self.end_cluster();
+                self.present = label;
+            }
+            let is_own = |&row: &u32| self.labels[row as usize] == label;
+            let run = if is_own(&rows[rows.len() - 1]) { rows.len() } else { rows.partition_point(is_own) };
+            (self.sum, self.count) =
+                (self.sum + sum(&reduced[reduced.len() - rows.len()..][..run]), self.count + run as f64);
+            rows = &rows[run..];
+        }
     }
 
     fn finish(&mut self) {

@@ -1,15 +1,14 @@
 // Takes a warp's 32 queries, one to a lane, through the tree of an index; see sweep.rs and index.cu.
 //
 // The tensor cores screen 32 queries against 64 points at a time, from fragments that need no shared memory. Most such
-// tiles end with one vote. Otherwise each lane gets a mask of its own candidates, and all lanes measure theirs
-// together.
+// tiles end with one vote. Otherwise each lane gets a mask of its own candidates, to measure later.
 //
 // Settings: Real, METRIC, SCREENS.
 #pragma once
 #include "fragment.cuh"
 #include "metric.cuh"
 
-constexpr int TILE = 64;
+constexpr int TILE = 64, MOST_WAITING = 8;
 constexpr int SWEEP_THREADS = 128, SWEEP_BLOCKS = 4;
 
 struct Packed {
@@ -113,43 +112,64 @@ INLINE u64 screen(const Sweep& job, u32 first, f32 limit) {
     return has_any ? __shfl_sync(ALL_LANES, given, lane_id() % 8 * 4 + lane_id() / 8) : 0;
 }
 
+INLINE const Quad<Real>* point_at(const Sweep& job, u32 at) {
+    return job.points.panels + i64(at / WARP) * int(job.quads) * WARP + at % WARP;
+}
+
+template <class V> INLINE void show(V& visitor, u32 row, Real sum) {
+    if (or_infinity(sum) <= visitor.bound) visitor.visit(row, or_infinity(sum));
+}
+
+// The positions that have passed a lane's screen. They wait until some lane has many, so that most lanes have one to
+// measure.
+struct Candidates {
+    u32* positions;
+    int count;
+
+    template <class V> INLINE void measure(const Sweep& job, V& visitor, const Quad<Real>* query) {
+        for (int next = 0, quads = job.quads; next < count; next++) {
+            u32 at = positions[next * SWEEP_THREADS], row = __ldg(job.points.rows + at);
+            const Quad<Real>* values = point_at(job, at);
+            Real sum = 0;
+#pragma unroll(32 / sizeof(Real))
+            for (int quad = 0; quad < quads; quad++) sum = add_terms(sum, query[quad * WARP], values[quad * WARP]);
+            show(visitor, row, sum);
+        }
+        count = 0;
+        __syncwarp();
+    }
+};
+
 // Shows a leaf's points to the lanes that want it.
-template <class V> INLINE void scan(const Sweep& job, V& visitor, const Quad<Real>* query, u32 leaf, bool wants) {
+template <class V>
+INLINE void scan(const Sweep& job, V& visitor, const Quad<Real>* query, u32 leaf, bool wants, Candidates& waiting) {
     constexpr int AT_ONCE = 8;
-    int quads = job.quads;
     u32 begin = leaf * job.leaf_rows, end = min(job.points.count, begin + job.leaf_rows);
-    auto point = [&](u32 at) INLINED { return job.points.panels + i64(at / WARP) * quads * WARP + at % WARP; };
-    auto show = [&](u32 at, Real sum) INLINED {
-        if (or_infinity(sum) <= visitor.bound) visitor.visit(__ldg(job.points.rows + at), or_infinity(sum));
-    };
     visitor.refresh();
     if constexpr (SCREENS) {
         f32 norm = __ldg(job.queries.norms + job.group() * WARP + lane_id());
         for (u32 first = begin; first < end; first += TILE) {
             u64 mask = screen(job, first, wants ? -f32(visitor.bound * Real(job.factor)) - norm : not_a_number<f32>());
             if (end - first < TILE) mask &= (1ull << (end - first)) - 1;
-            for (; mask; mask &= mask - 1) {
-                u32 at = first + __ffsll(mask) - 1;
-                const Quad<Real>* values = point(at);
-                Real sum = 0;
-#pragma unroll 4
-                for (int quad = 0; quad < quads; quad++) sum = add_terms(sum, query[quad * WARP], values[quad * WARP]);
-                show(at, sum);
+            while (__any_sync(ALL_LANES, mask != 0)) {
+                for (; mask && waiting.count < MOST_WAITING; mask &= mask - 1)
+                    waiting.positions[waiting.count++ * SWEEP_THREADS] = first + __ffsll(mask) - 1;
+                if (__any_sync(ALL_LANES, waiting.count == MOST_WAITING)) waiting.measure(job, visitor, query);
             }
-            __syncwarp();
         }
     } else {
         for (u32 first = begin; wants && first < end; first += AT_ONCE) {
-            const Quad<Real>* values = point(first);
+            const Quad<Real>* values = point_at(job, first);
             Real sums[AT_ONCE] = {};
-            for (int quad = 0; quad < quads; quad++) {
+            for (int quad = 0, quads = job.quads; quad < quads; quad++) {
                 Quad<Real> own = query[quad * WARP];
 #pragma unroll
                 for (int k = 0; k < AT_ONCE; k++) sums[k] = add_terms(sums[k], own, values[quad * WARP + k]);
             }
 #pragma unroll
             for (int k = 0; k < AT_ONCE; k++)
-                if (first + k < end) show(first + k, sums[k]);
+                if (first + k < end && !(sums[k] > visitor.bound))
+                    show(visitor, __ldg(job.points.rows + first + k), sums[k]);
         }
         __syncwarp();
     }
@@ -161,6 +181,8 @@ template <class V> INLINE void sweep(const Sweep& job, V& visitor) {
     int quads = job.quads;
     const Quad<Real>* query = job.queries.panels + i64(job.group()) * quads * WARP + lane_id();
     bool has_query = job.has_query();
+    __shared__ u32 positions[SCREENS ? MOST_WAITING : 1][SWEEP_THREADS];
+    Candidates waiting = {positions[0] + threadIdx.x, 0};
     auto probe = [&](u32 node, Real& sum) INLINED {
         sum = 0;
         if (job.row_ranges[node].least == NONE) return false;
@@ -180,7 +202,7 @@ template <class V> INLINE void sweep(const Sweep& job, V& visitor) {
         bool wants = probe(node, to_left);
         while (__any_sync(ALL_LANES, wants)) {
             if (node >= job.leaves) {
-                scan(job, visitor, query, node - job.leaves, wants);
+                scan(job, visitor, query, node - job.leaves, wants, waiting);
                 break;
             }
             bool wants_left = probe(2 * node, to_left), wants_right = probe(2 * node + 1, to_right);
@@ -190,7 +212,7 @@ template <class V> INLINE void sweep(const Sweep& job, V& visitor) {
             node = 2 * node + goes_right, pending = 2 * pending + (left && right);
             wants = goes_right ? wants_right : wants_left;
         }
-        if (!pending) return;
+        if (!pending) return waiting.measure(job, visitor, query);
         int up = __ffs(pending) - 1;
         node = node >> up ^ 1, pending = pending >> up ^ 1;
     }

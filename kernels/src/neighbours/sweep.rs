@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::ops::Range;
 
 use num_traits::Float;
+use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
 use super::index::{Index, Packed};
@@ -11,7 +12,7 @@ use super::{Metric, NONE};
 use crate::Result;
 use crate::array::{Module, Place, words};
 use crate::gpu::{Gpu, Grid, Source};
-use crate::simd::{Real, has_many_registers, vectorized, with_real};
+use crate::simd::{Real, with_real};
 
 /// Queries that go together: a warp, or a few vectors.
 pub(super) const GROUP: usize = 32;
@@ -24,7 +25,7 @@ const MOST_LAUNCH_TERMS: usize = 1 << 44;
 
 /// One query's search. Distances are reduced ones.
 pub(super) trait Visitor: Send {
-    /// Whether it must meet the points from left to right, and not the nearer ones first.
+    /// Whether it adds up terms, and so takes whole leaves from left to right, and not the nearer ones first.
     const IS_ORDERED: bool = false;
 
     /// It is shown no point beyond this.
@@ -35,7 +36,10 @@ pub(super) trait Visitor: Send {
         true
     }
 
-    fn visit(&mut self, row: u32, distance: f64);
+    fn visit(&mut self, _row: u32, _distance: f64) {}
+
+    /// For one that is ordered. Some of these may be beyond its bound.
+    fn visit_leaf(&mut self, _rows: &[u32], _distances: &mut [f64]) {}
 
     fn finish(&mut self) {}
 }
@@ -71,6 +75,9 @@ struct Group<'a, T, V> {
     /// Of the lanes that want the leaf that is being scanned. Nothing is within those of the others.
     bounds: [T; GROUP],
     limits: [f32; GROUP],
+    /// For ordered visitors: the distances to a leaf's points, and one lane's.
+    leaf: Vec<[T; GROUP]>,
+    own: Vec<f64>,
 }
 
 fn turned<T: Real>(points: &[T], stride: usize, width: usize) -> Vec<[T; GROUP]> {
@@ -96,31 +103,46 @@ fn mask_of(test: impl Fn(usize) -> bool) -> u32 {
     mask
 }
 
-/// For each of some points, whether any query's screen lets it pass.
+/// For each of some points, whether any query's screen lets it pass. A group fills `VECTORS` of the processor's.
 #[inline(always)]
-fn passes<const POINTS: usize>(
+fn passes<S: Simd, const VECTORS: usize, const POINTS: usize>(
+    simd: S,
     queries: &[[f32; GROUP]],
     limits: &[f32; GROUP],
     points: [&[f32]; POINTS],
     norms: [f32; POINTS],
 ) -> [bool; POINTS] {
-    let mut sums = [[0.0f32; GROUP]; POINTS];
+    let mut sums = [[simd.splat_f32s(0.0); VECTORS]; POINTS];
+    for at in 0..POINTS {
+        sums[at] = [simd.splat_f32s(norms[at]); VECTORS];
+    }
     for (feature, query) in queries.iter().enumerate() {
+        let query = S::as_simd_f32s(query).0;
         for at in 0..POINTS {
             // SAFETY: a point has as many features as the queries.
-            let x = unsafe { *points[at].get_unchecked(feature) };
-            for lane in 0..GROUP {
-                sums[at][lane] = query[lane].mul_add(x, sums[at][lane]);
+            let x = simd.splat_f32s(unsafe { *points[at].get_unchecked(feature) });
+            for vector in 0..VECTORS {
+                sums[at][vector] = simd.mul_add_e_f32s(query[vector], x, sums[at][vector]);
             }
         }
     }
     let mut found = [false; POINTS];
     for at in 0..POINTS {
+        let scores: &[f32] = bytemuck::cast_slice(&sums[at]);
         for lane in 0..GROUP {
-            found[at] |= sums[at][lane] + norms[at] >= limits[lane];
+            found[at] |= scores[lane] >= limits[lane];
         }
     }
     found
+}
+
+impl<T: Real, V: Visitor> WithSimd for &mut Group<'_, T, V> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        self.run(simd);
+    }
 }
 
 impl<T: Real, V: Visitor> Group<'_, T, V> {
@@ -156,8 +178,8 @@ impl<T: Real, V: Visitor> Group<'_, T, V> {
     }
 
     #[inline(always)]
-    fn show(&mut self, position: usize) {
-        let (Packed { values, rows, .. }, mut sums) = (&self.index.packed, [T::of(0.0); GROUP]);
+    fn distances(&self, position: usize) -> [T; GROUP] {
+        let (values, mut sums) = (&self.index.packed.values, [T::of(0.0); GROUP]);
         let point = &bytemuck::cast_slice::<_, T>(values.host())[position * self.index.space.stride()..];
         for_each_metric!(self.index.space.metric, metric => {
             for (query, &x) in self.values.iter().zip(point) {
@@ -169,6 +191,27 @@ impl<T: Real, V: Visitor> Group<'_, T, V> {
                 sums.iter_mut().for_each(|sum| *sum = Float::min(*sum, <T as Float>::infinity()));
             }
         });
+        sums
+    }
+
+    #[inline(always)]
+    fn show_leaf(&mut self, positions: Range<usize>, wanting: u32) {
+        self.leaf.resize(positions.len(), [T::of(0.0); GROUP]);
+        for position in positions.clone() {
+            self.leaf[position - positions.start] = self.distances(position);
+        }
+        self.own.resize(positions.len(), 0.0);
+        for lane in lanes(wanting) {
+            for (to, distances) in self.own.iter_mut().zip(&self.leaf) {
+                *to = distances[lane % GROUP].into();
+            }
+            self.visitors[lane].visit_leaf(&self.index.packed.rows.host()[positions.clone()], &mut self.own);
+        }
+    }
+
+    #[inline(always)]
+    fn show(&mut self, position: usize) {
+        let (sums, rows) = (self.distances(position), &self.index.packed.rows);
         for lane in lanes(mask_of(
             #[inline(always)]
             |lane| sums[lane] <= self.bounds[lane],
@@ -179,7 +222,7 @@ impl<T: Real, V: Visitor> Group<'_, T, V> {
     }
 
     #[inline(always)]
-    fn screen<const POINTS: usize>(&mut self, positions: Range<usize>) {
+    fn screen<S: Simd, const VECTORS: usize, const POINTS: usize>(&mut self, simd: S, positions: Range<usize>) {
         let Index { packed, space, .. } = self.index;
         let (rounded, norms, stride) = (packed.rounded.host(), packed.norms.host(), space.stride());
         for first in positions.clone().step_by(POINTS) {
@@ -188,7 +231,7 @@ impl<T: Real, V: Visitor> Group<'_, T, V> {
                 let position = (first + at).min(positions.end - 1);
                 (points[at], own_norms[at]) = (&rounded[position * stride..][..stride], norms[position]);
             }
-            let found = passes(&self.rounded, &self.limits, points, own_norms);
+            let found = passes::<S, VECTORS, POINTS>(simd, &self.rounded, &self.limits, points, own_norms);
             for (position, passes) in (first..positions.end).zip(found) {
                 if passes {
                     self.show(position);
@@ -198,25 +241,31 @@ impl<T: Real, V: Visitor> Group<'_, T, V> {
     }
 
     #[inline(always)]
-    fn scan(&mut self, leaf: usize, wanting: u32) {
+    fn scan<S: Simd>(&mut self, simd: S, leaf: usize, wanting: u32) {
         (self.bounds, self.limits) = ([<T as Float>::nan(); GROUP], [f32::NAN; GROUP]);
         for lane in lanes(wanting) {
             self.read_bound(lane);
         }
         let positions = leaf * self.index.leaf_rows..self.index.count().min((leaf + 1) * self.index.leaf_rows);
-        if self.index.screen.is_none() {
+        if V::IS_ORDERED {
+            self.show_leaf(positions, wanting);
+        } else if self.index.screen.is_none() {
             for position in positions {
                 self.show(position);
             }
-        } else if has_many_registers() {
-            self.screen::<8>(positions);
+        } else if const { size_of::<S::f32s>() == 64 } {
+            self.screen::<S, 2, 8>(simd, positions);
+        } else if const { size_of::<S::f32s>() == 32 } {
+            self.screen::<S, 4, 3>(simd, positions);
+        } else if const { size_of::<S::f32s>() == 16 } {
+            self.screen::<S, 8, 2>(simd, positions);
         } else {
-            self.screen::<3>(positions);
+            self.screen::<S, GROUP, 1>(simd, positions);
         }
     }
 
     #[inline(always)]
-    fn run(&mut self) {
+    fn run<S: Simd>(&mut self, simd: S) {
         let mut pending = vec![1];
         while let Some(mut node) = pending.pop() {
             let mut wanting = self.probe(node).1;
@@ -234,7 +283,7 @@ impl<T: Real, V: Visitor> Group<'_, T, V> {
                 pending.extend((left != 0 && right != 0).then_some(node ^ 1));
             }
             if wanting != 0 {
-                self.scan(node - self.index.leaves, wanting);
+                self.scan(simd, node - self.index.leaves, wanting);
             }
         }
     }
@@ -276,8 +325,9 @@ impl Index {
             norms = turned(&queries.norms.host()[first..], 1, 1)[0];
         }
         let (bounds, limits) = ([T::of(0.0); GROUP], [0.0; GROUP]);
-        let mut group = Group { index: self, visitors, values, rounded, norms, bounds, limits };
-        vectorized!(group.run());
+        let mut group =
+            Group { index: self, visitors, values, rounded, norms, bounds, limits, leaf: Vec::new(), own: Vec::new() };
+        pulp::Arch::new().dispatch(&mut group);
         visitors.iter_mut().for_each(V::finish);
     }
 

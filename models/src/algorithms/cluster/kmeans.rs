@@ -86,9 +86,20 @@ impl Settings {
 
 pub(super) struct Clustering {
     pub run: Run,
-    pub space: Space,
+    space: Space,
     /// Of the dense features, which the centres are relative to.
     means: Vec<(f64, f64)>,
+}
+
+impl Clustering {
+    /// On the features' own scale.
+    pub fn centres(&self) -> Vec<Centre> {
+        let mut centres = self.run.centres.clone();
+        for centre in &mut centres {
+            centre.iter_mut().zip(&self.means).for_each(|(x, mean)| *x = mean.0 + (mean.1 + *x));
+        }
+        centres
+    }
 }
 
 pub(super) struct Run {
@@ -247,8 +258,8 @@ fn fit(training: &mut Training) -> Result<Fitted> {
     if rows < count {
         refuse!("kmeans has {rows} rows, which is fewer than n_clusters = {count}");
     }
-    let Clustering { run, space, means } =
-        cluster(training.dataset, training.features, training.sparse, training.weight, &settings)?;
+    let found = cluster(training.dataset, training.features, training.sparse, training.weight, &settings)?;
+    let Clustering { run, space, .. } = &found;
     if run.unfilled > 0 {
         training
             .warnings
@@ -256,12 +267,8 @@ fn fit(training: &mut Training) -> Result<Fitted> {
     } else if !run.converged {
         training.warn_of_no_convergence(run.iterations);
     }
-    let mut centres = run.centres.clone();
-    centres
-        .iter_mut()
-        .for_each(|centre| centre.iter_mut().zip(&means).for_each(|(x, mean)| *x = mean.0 + (mean.1 + *x)));
     let parameters =
-        vec![Parameter::matrix("cluster_centers", centres), Parameter::scalar("n_iter", run.iterations as f64)];
+        vec![Parameter::matrix("cluster_centers", found.centres()), Parameter::scalar("n_iter", run.iterations as f64)];
     let graph = &mut training.dataset.graph;
     let [nearest, squared] = space.nearest(graph, &run.centres);
     let squared = graph.cast(squared, DataType::Float64);

@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, Float32Array};
+use arrow::array::{ArrayRef, AsArray, Float32Array, Float64Array};
 use arrow::datatypes::Int32Type;
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 use warpframe_kernels::neighbours::NONE;
+use warpframe_kernels::program::{Dense, DenseKind};
 
-use super::kmeans::{Clustering, N_CLUSTERS, Settings, cluster};
+use super::kmeans::{N_CLUSTERS, Settings, cluster};
 use super::linkage::labelled;
 use crate::algorithms::manifold::{AFFINITY, GRAPH_NEIGHBORS, eigenvectors};
 use crate::algorithms::neighbours::METRIC;
@@ -17,6 +20,7 @@ use crate::{Result, refuse};
 
 /// k-means needs no more digits than this.
 const TOLERANCE: f64 = 1e-2;
+const SAMPLED_FOR_EACH: usize = 128;
 
 const N_INIT: OptionSpec =
     OptionSpec::new(&["n_init"], Kind::Count { least: 1, default: Some(10) }, "How many starts k-means tries.");
@@ -31,6 +35,24 @@ pub(crate) const SPECTRAL_CLUSTERING: Algorithm = Algorithm {
     fit,
 };
 
+fn singles(values: impl Iterator<Item = f64>) -> ArrayRef {
+    Arc::new(Float32Array::from_iter_values(values.map(|value| value as f32)))
+}
+
+/// About `count` rows that stand for all, and their weights. A cluster lies the further out the smaller it is, so drawing by
+/// the squared length misses none.
+fn sample(vectors: &[Vec<f64>], count: usize, seed: u64) -> (Vec<usize>, Vec<f64>) {
+    let mut squares = vec![0.0; vectors[0].len()];
+    vectors.iter().for_each(|values| squares.iter_mut().zip(values).for_each(|(sum, x)| *sum += x * x));
+    let (total, rows, mut random) =
+        (squares.iter().sum::<f64>(), squares.len() as f64, ChaCha8Rng::seed_from_u64(seed));
+    let draw = |(row, square): (usize, &f64)| {
+        let chance = (count as f64 * (square / total + 1.0 / rows) / 2.0).min(1.0);
+        (random.random::<f64>() < chance).then_some((row, chance.recip()))
+    };
+    squares.iter().enumerate().filter_map(draw).unzip()
+}
+
 fn fit(training: &mut Training) -> Result<Fitted> {
     let (options, rows) = (training.options, training.dataset.rows());
     let count = options.count(&N_CLUSTERS).unwrap_or_default();
@@ -39,16 +61,19 @@ fn fit(training: &mut Training) -> Result<Fitted> {
     } else if count == 1 {
         return Ok(labelled(training, vec![0; rows]));
     }
-    let mut features = Vec::new();
     // The first eigenvector is constant.
-    for values in eigenvectors(training, count - 1, TOLERANCE)? {
-        let values = Float32Array::from_iter_values(values.into_iter().map(|value| value as f32));
-        features.push(Feature { name: "eigenvector".into(), node: training.dataset.attach(Arc::new(values))? });
-    }
+    let vectors = eigenvectors(training, count - 1, TOLERANCE)?;
+    let (sampled, weights) = sample(&vectors, SAMPLED_FOR_EACH * count.max(8), options.seed());
+    let columns = vectors.iter().map(|values| singles(sampled.iter().map(|&row| values[row])));
+    let (mut few, mut nodes) =
+        training.dataset.of_arrays(columns.chain([Arc::new(Float64Array::from(weights)) as _]).collect());
+    let weight = nodes.pop();
+    let features = Vec::from_iter(nodes.into_iter().map(|node| Feature { name: "eigenvector".into(), node }));
     let settings = Settings::usual(count, options.seed()).with_starts(options.count(&N_INIT).unwrap_or(1));
-    let Clustering { run, space, .. } = cluster(training.dataset, &features, &[], None, &settings)?;
-    let [nearest, _] = space.nearest(&mut training.dataset.graph, &run.centres);
-    let (found, mut numbers, mut next) = (training.dataset.collect(&[nearest])?, vec![None; count], 0..);
+    let centres = cluster(&mut few, &features, &[], weight, &settings)?.centres();
+    let (mut all, nodes) = few.of_arrays(vectors.iter().map(|values| singles(values.iter().copied())).collect());
+    let nearest = all.graph.dense(Dense::unbiased(DenseKind::Nearest, centres), &nodes)[0];
+    let (found, mut numbers, mut next) = (all.collect(&[nearest])?, vec![None; count], 0..);
     let number = |&cluster: &i32| *numbers[cluster as usize].get_or_insert_with(|| next.next().unwrap_or(NONE));
     Ok(labelled(training, found[0].as_primitive::<Int32Type>().values().iter().map(number)))
 }
