@@ -43,6 +43,7 @@ def recall(found: np.ndarray, exact: np.ndarray) -> float:
 @dataclasses.dataclass
 class Neighbours:
     ours: Warpframe
+    folder: Path
     report: Report
     device: str
     only: str
@@ -133,6 +134,13 @@ class Neighbours:
         )
         self.embedding("tsne", points, peer, theirs, self.target(1))
 
+    def labels_of(self, model: Any, points: np.ndarray) -> np.ndarray:
+        """They take long, so they are kept with the data."""
+        path = self.folder / f"{type(model).__name__}-{len(points)}x{points.shape[1]}.npz"
+        if not path.exists():
+            np.savez_compressed(path, labels=model.fit_predict(points))
+        return np.asarray(np.load(path)["labels"])
+
     def clustering(
         self, call: str, shape: tuple[int, int], on_gpu: tuple[Any, ...], model: Any, is_checked: bool, target: float
     ) -> None:
@@ -141,7 +149,7 @@ class Neighbours:
         peer, theirs = self.peer(
             lambda: self.flashlib(on_gpu[0], points, *on_gpu[1:]), "scikit-learn", lambda: model.fit_predict(points)
         )
-        reference = theirs if self.device == "cpu" else model.fit_predict(points) if is_checked else truth
+        reference = theirs if self.device == "cpu" else self.labels_of(model, points) if is_checked else truth
         ms, found = self.our_result({"t": points}, f"SELECT prediction FROM {call}")
         own, other = (metrics.adjusted_rand_score(reference, labels) for labels in (found[:, 0], theirs))
         quality = f"ARI {own:.4f} against {'the centres' if reference is truth else 'scikit-learn'}"

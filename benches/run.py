@@ -218,10 +218,10 @@ class Benchmark:
             job()
 
     def neighbours(self) -> None:
-        Neighbours(self.ours, self.report, "gpu", self.options.only).run()
+        Neighbours(self.ours, self.folder, self.report, "gpu", self.options.only).run()
 
     def cpu_neighbours(self) -> None:
-        Neighbours(self.ours, self.report, "cpu", self.options.only).run()
+        Neighbours(self.ours, self.folder, self.report, "cpu", self.options.only).run()
 
     def embedded(self) -> None:
         self.serving.embedded()

@@ -76,8 +76,9 @@ impl Vectors {
     }
 
     /// The first few, on the host.
-    pub fn first(&self, place: &Place, count: usize) -> Result<Vec<Vec<f64>>> {
-        (0..count).map(|at| self.values.column(place, at, self.stride)?.into_vec(place)).collect()
+    pub fn first(self, place: &Place, count: usize) -> Result<Vec<Vec<f64>>> {
+        let values = self.values.into_vec(place)?;
+        Ok((0..count).into_par_iter().map(|at| values.chunks(self.stride).map(|row| row[at]).collect()).collect())
     }
 }
 

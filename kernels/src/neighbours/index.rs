@@ -139,7 +139,7 @@ fn is_screened(space: Space) -> bool {
 fn leaf_rows(place: &Place, space: Space) -> usize {
     match (is_screened(space), place.device.is_gpu()) {
         (true, true) => (32 * space.stride()).next_power_of_two().min(4096),
-        (true, false) => 2 * TILE,
+        (true, false) => (8 * space.stride()).next_power_of_two().min(512),
         (false, _) => TILE,
     }
 }
@@ -150,9 +150,12 @@ impl Index {
         Index::in_order(place, points, in_boxes(place, points, leaf_rows)?, leaf_rows)
     }
 
-    /// One leaf, for so few points that ordering the queries would cost more than it saves.
+    /// One leaf, for so few points that ordering the queries would cost more than it saves. They are shuffled,
+    /// since a sweep that comes ever nearer to a query must measure them all.
     pub(super) fn flat(place: &Place, points: &Points) -> Result<Index> {
-        Index::in_order(place, points, in_boxes(place, points, usize::MAX)?, points.count().next_multiple_of(TILE))
+        let mut rows = Vec::from_iter(0..points.count() as u32);
+        rows.sort_unstable_by_key(|row| row.reverse_bits());
+        Index::in_order(place, points, Array::of(place, rows)?, points.count().next_multiple_of(TILE))
     }
 
     /// For sweeps that no point is beyond the bound of.

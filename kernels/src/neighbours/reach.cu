@@ -33,14 +33,17 @@ INLINE u32 root_of(volatile u32* parents, u32 row) {
 }
 
 struct Link : Visitor {
-    u32 own, links_left, root;
+    u32 own, links_left, last_joined, root;
     const u32* labels;
     const Range* ranges;
     u32* parents;
-    INLINE bool wants(u32 node, Real) const { return !ranges[node].has_only(own); }
+    INLINE bool wants(u32 node, Real) const {
+        return !ranges[node].has_only(own) && !ranges[node].has_only(last_joined);
+    }
     INLINE void visit(u32 row, Real) {
         u32 other = labels[row];
-        if (other == NONE || other == own) return;
+        if (other == NONE || other == own || other == last_joined) return;
+        last_joined = other;
         if (!--links_left) bound = finished();
         for (;;) {
             root = root_of(parents, root), other = root_of(parents, other);
@@ -54,7 +57,7 @@ SWEEP link_cores(f64 radius, const u32* labels, const Range* ranges, u32* parent
                  Sweep job) {
     u32 row = job.row(), own = labels[row];
     bool takes_part = job.has_query() && own != NONE && is_open[row];
-    Link visitor = {{takes_part ? Real(radius) : finished()}, own, u32(most), own, labels, ranges, parents};
+    Link visitor = {{takes_part ? Real(radius) : finished()}, own, u32(most), own, own, labels, ranges, parents};
     sweep(job, visitor);
     if (takes_part) is_open[row] = !visitor.links_left;
     if (!visitor.links_left) *any_open = 1;

@@ -17,7 +17,13 @@ const REACH: Source = source!("reach.cu");
 /// A point stops after joining so many others, and goes on once the regions found so far can be passed over whole.
 /// That keeps a large radius from costing a step for each pair.
 const MOST_LINKS: usize = 24;
+/// At first each point is a region, and a few links are enough to make those far fewer.
+const FIRST_LINKS: usize = 3;
 const FINISHED: f64 = f64::NEG_INFINITY;
+
+fn link_limits() -> impl Iterator<Item = usize> {
+    [FIRST_LINKS].into_iter().chain(std::iter::repeat(MOST_LINKS))
+}
 
 fn has_only(range: [u32; 2], label: u32) -> bool {
     range[0] == NONE || range == [label, !label]
@@ -79,6 +85,7 @@ impl Regions {
 struct Link<'a> {
     radius: f64,
     own: u32,
+    last_joined: u32,
     labels: &'a Labels<'a>,
     regions: &'a Regions,
     /// Where it is not 0 at the end, the point has seen all that it can.
@@ -93,14 +100,15 @@ impl Visitor for Link<'_> {
 
     #[inline(always)]
     fn wants(&self, node: usize, _: f64) -> bool {
-        !has_only(self.labels.ranges[node], self.own)
+        !has_only(self.labels.ranges[node], self.own) && !has_only(self.labels.ranges[node], self.last_joined)
     }
 
     #[inline(always)]
     fn visit(&mut self, row: u32, _: f64) {
         let other = self.labels.of_rows[row as usize];
-        if other != NONE && other != self.own {
+        if other != NONE && other != self.own && other != self.last_joined {
             self.regions.join(self.own, other);
+            self.last_joined = other;
             *self.links_left -= 1;
         }
     }
@@ -222,9 +230,9 @@ impl Index {
         // SAFETY: the arrays have a place for each row, and the ranges one for each node.
         unsafe {
             module.launch(c"mark_cores", grid, &words![count, counts, least, parents, labels])?;
-            loop {
+            for most in link_limits() {
                 let (ranges, any_open) = (self.ranges(place, Some(&labels))?, Array::<u32>::filled(gpu, 1, 0)?);
-                let arguments = words![radius, labels, ranges, parents, MOST_LINKS, is_open, any_open];
+                let arguments = words![radius, labels, ranges, parents, most, is_open, any_open];
                 self.launch_own(place, (&module, c"link_cores"), &arguments)?;
                 module.launch(c"find_roots", grid, &words![count, parents, labels])?;
                 if any_open.to_vec(place)? == [0] {
@@ -240,6 +248,7 @@ impl Index {
     fn dense_regions_on_cpu(&self, place: &Place, radius: f64, counts: &[u32], least: usize) -> Result<Vec<u32>> {
         let regions = &Regions((0..self.count() as u32).map(AtomicU32::new).collect());
         let mut is_open = Vec::from_iter(counts.iter().map(|&count| count as usize >= least));
+        let mut limits = link_limits();
         loop {
             let label =
                 |(row, &count): (usize, &u32)| if count as usize >= least { regions.root(row as u32) } else { NONE };
@@ -252,12 +261,13 @@ impl Index {
                 let visitors = found.iter_mut().map(|least| Border { radius: radius(*least), labels, least });
                 return self.sweep(place, &self.packed, visitors).map(|()| found);
             }
-            let mut left = Vec::from_iter(is_open.iter().map(|&is_open| u8::from(is_open) * MOST_LINKS as u8));
+            let most = limits.next().unwrap_or(MOST_LINKS) as u8;
+            let mut left = Vec::from_iter(is_open.iter().map(|&is_open| u8::from(is_open) * most));
             let pairs = left.iter_mut().zip(labels.of_rows);
             self.sweep(
                 place,
                 &self.packed,
-                pairs.map(|(links_left, &own)| Link { radius, own, labels, regions, links_left }),
+                pairs.map(|(links_left, &own)| Link { radius, own, last_joined: own, labels, regions, links_left }),
             )?;
             is_open.iter_mut().zip(left).for_each(|(is_open, left)| *is_open &= left == 0);
         }

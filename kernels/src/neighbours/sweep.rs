@@ -16,6 +16,7 @@ use crate::simd::{Real, with_real};
 
 /// Queries that go together: a warp, or a few vectors.
 pub(super) const GROUP: usize = 32;
+const MOST_LONE_QUERIES: usize = 6;
 const WARPS_PER_MULTIPROCESSOR: usize = 16;
 const MOST_BLOCK_WARPS: usize = 4;
 const MOST_BLOCK_BYTES: usize = 48 << 10;
@@ -71,6 +72,7 @@ struct Group<'a, T, V> {
     /// Feature by feature.
     values: Vec<[T; GROUP]>,
     rounded: Vec<[f32; GROUP]>,
+    rounded_rows: &'a [f32],
     norms: [f32; GROUP],
     /// Of the lanes that want the leaf that is being scanned. Nothing is within those of the others.
     bounds: [T; GROUP],
@@ -118,11 +120,14 @@ fn passes<S: Simd, const VECTORS: usize, const POINTS: usize>(
     }
     for (feature, query) in queries.iter().enumerate() {
         let query = S::as_simd_f32s(query).0;
+        let mut values = [simd.splat_f32s(0.0); POINTS];
         for at in 0..POINTS {
             // SAFETY: a point has as many features as the queries.
-            let x = simd.splat_f32s(unsafe { *points[at].get_unchecked(feature) });
-            for vector in 0..VECTORS {
-                sums[at][vector] = simd.mul_add_e_f32s(query[vector], x, sums[at][vector]);
+            values[at] = simd.splat_f32s(unsafe { *points[at].get_unchecked(feature) });
+        }
+        for vector in 0..VECTORS {
+            for at in 0..POINTS {
+                sums[at][vector] = simd.mul_add_e_f32s(query[vector], values[at], sums[at][vector]);
             }
         }
     }
@@ -240,6 +245,29 @@ impl<T: Real, V: Visitor> Group<'_, T, V> {
         }
     }
 
+    /// For so few queries that most lanes would be idle: the lanes are features.
+    #[inline(always)]
+    fn screen_each<S: Simd>(&mut self, simd: S, positions: Range<usize>, wanting: u32) {
+        let (Index { packed, space, .. }, queries) = (self.index, self.rounded_rows);
+        for position in positions {
+            let (point, point_rest) =
+                S::as_simd_f32s(&packed.rounded.host()[position * space.stride()..][..space.stride()]);
+            let mut passes = false;
+            for lane in lanes(wanting) {
+                let (query, query_rest) = S::as_simd_f32s(&queries[lane * space.stride()..][..space.stride()]);
+                let mut sums = simd.splat_f32s(0.0);
+                for (&a, &b) in query.iter().zip(point) {
+                    sums = simd.mul_add_e_f32s(a, b, sums);
+                }
+                let rest: f32 = query_rest.iter().zip(point_rest).map(|(a, b)| a * b).sum();
+                passes |= simd.reduce_sum_f32s(sums) + rest + packed.norms.host()[position] >= self.limits[lane];
+            }
+            if passes {
+                self.show(position);
+            }
+        }
+    }
+
     #[inline(always)]
     fn scan<S: Simd>(&mut self, simd: S, leaf: usize, wanting: u32) {
         (self.bounds, self.limits) = ([<T as Float>::nan(); GROUP], [f32::NAN; GROUP]);
@@ -253,6 +281,8 @@ impl<T: Real, V: Visitor> Group<'_, T, V> {
             for position in positions {
                 self.show(position);
             }
+        } else if wanting.count_ones() as usize <= MOST_LONE_QUERIES.min(self.index.space.stride() / 16) {
+            self.screen_each(simd, positions, wanting);
         } else if const { size_of::<S::f32s>() == 64 } {
             self.screen::<S, 2, 8>(simd, positions);
         } else if const { size_of::<S::f32s>() == 32 } {
@@ -319,14 +349,25 @@ impl Index {
     fn sweep_group<T: Real, V: Visitor>(&self, queries: &Packed, first: usize, visitors: &mut [V]) {
         let (stride, width) = (self.space.stride(), self.space.width());
         let values = turned(&bytemuck::cast_slice(queries.values.host())[first * stride..], stride, width);
-        let (mut rounded, mut norms) = (Vec::new(), [0.0; GROUP]);
+        let (mut rounded_rows, mut rounded, mut norms) = (&[][..], Vec::new(), [0.0; GROUP]);
         if self.screen.is_some() {
-            rounded = turned(&queries.rounded.host()[first * stride..], stride, width);
+            rounded_rows = &queries.rounded.host()[first * stride..];
+            rounded = turned(rounded_rows, stride, width);
             norms = turned(&queries.norms.host()[first..], 1, 1)[0];
         }
         let (bounds, limits) = ([T::of(0.0); GROUP], [0.0; GROUP]);
-        let mut group =
-            Group { index: self, visitors, values, rounded, norms, bounds, limits, leaf: Vec::new(), own: Vec::new() };
+        let mut group = Group {
+            index: self,
+            visitors,
+            values,
+            rounded,
+            rounded_rows,
+            norms,
+            bounds,
+            limits,
+            leaf: Vec::new(),
+            own: Vec::new(),
+        };
         pulp::Arch::new().dispatch(&mut group);
         visitors.iter_mut().for_each(V::finish);
     }

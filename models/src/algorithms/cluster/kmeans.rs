@@ -78,10 +78,6 @@ impl Settings {
     pub fn usual(count: usize, seed: u64) -> Settings {
         Settings { count, seed, ..Settings::of(&Options::defaults(KMEANS.options)) }
     }
-
-    pub fn with_starts(self, starts: usize) -> Settings {
-        Settings { starts, ..self }
-    }
 }
 
 pub(super) struct Clustering {

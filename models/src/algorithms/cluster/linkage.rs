@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Float64Array, Int32Array};
 use arrow::datatypes::DataType;
+use rayon::prelude::*;
 use warpframe_kernels::neighbours::{Answer, Index, Member, NONE};
 use warpframe_kernels::sets::Sets;
 
@@ -101,19 +102,18 @@ pub(crate) const HDBSCAN: Algorithm = Algorithm {
 
 /// The outputs of a table function whose rows are in these clusters.
 pub(super) fn labelled(training: &mut Training, labels: impl IntoIterator<Item = u32>) -> Fitted {
-    let labels = Int32Array::from_iter_values(labels.into_iter().map(u32::cast_signed));
+    let labels = Int32Array::from(Vec::from_iter(labels.into_iter().map(u32::cast_signed)));
     Fitted::new(training.give(vec![Arc::new(labels)]), Vec::new())
 }
 
 fn dbscan(training: &mut Training) -> Result<Fitted> {
     let (options, Cloud { points, place, .. }) = (training.options, &Cloud::of(training, ROW_BYTES)?);
     let (radius, least) = (options.number(&EPS).unwrap_or_default(), options.count(&MIN_SAMPLES).unwrap_or_default());
-    let regions = Index::new(place, points)?.dense_regions(place, radius, least)?;
-    let (mut numbers, mut next) = (vec![NONE; regions.len()], 0..);
-    for (row, _) in regions.iter().enumerate().filter(|&(row, &first)| first as usize == row) {
-        numbers[row] = next.next().unwrap_or(NONE);
-    }
-    Ok(labelled(training, regions.iter().map(|&first| numbers.get(first as usize).copied().unwrap_or(NONE))))
+    let mut regions = Index::new(place, points)?.dense_regions(place, radius, least)?;
+    let firsts = Vec::from_iter(regions.iter().zip(0..).filter_map(|(&first, row)| (first == row).then_some(row)));
+    let number = |first: &mut u32| *first = firsts.binary_search(first).map_or(NONE, |number| number as u32);
+    regions.par_iter_mut().with_min_len(1 << 14).for_each(number);
+    Ok(labelled(training, regions))
 }
 
 fn single_linkage(training: &mut Training) -> Result<Fitted> {

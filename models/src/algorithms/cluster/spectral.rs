@@ -6,14 +6,17 @@ use arrow::array::{ArrayRef, AsArray, Float32Array, Float64Array};
 use arrow::datatypes::Int32Type;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+use rayon::prelude::*;
 use warpframe_kernels::neighbours::NONE;
-use warpframe_kernels::program::{Dense, DenseKind};
+use warpframe_kernels::program::{Dense, DenseKind, stirred};
 
 use super::kmeans::{N_CLUSTERS, Settings, cluster};
 use super::linkage::labelled;
+use super::space::floats;
 use crate::algorithms::manifold::{AFFINITY, GRAPH_NEIGHBORS, eigenvectors};
 use crate::algorithms::neighbours::METRIC;
 use crate::features::Feature;
+use crate::linalg::dot;
 use crate::options::{CATEGORICAL_FEATURES, COLUMNS, EXCLUDE, Kind, OptionSpec, SEED};
 use crate::registry::{Algorithm, Fitted, Inputs, Task, Training};
 use crate::{Result, refuse};
@@ -53,6 +56,30 @@ fn sample(vectors: &[Vec<f64>], count: usize, seed: u64) -> (Vec<usize>, Vec<f64
     squares.iter().enumerate().filter_map(draw).unzip()
 }
 
+/// k-means on the sampled rows, on the host, with its starts side by side.
+fn best_centres(
+    training: &Training,
+    vectors: &[Vec<f64>],
+    sampled: &[usize],
+    weights: Vec<f64>,
+) -> Result<Vec<Vec<f64>>> {
+    let (options, weights) = (training.options, Float64Array::from(weights));
+    let columns = vectors.iter().map(|values| singles(sampled.iter().map(|&row| values[row])));
+    let (few, mut nodes) = training.dataset.of_arrays(columns.chain([Arc::new(weights.clone()) as _]).collect());
+    let weight = nodes.pop();
+    let features = Vec::from_iter(nodes.iter().map(|&node| Feature { name: "eigenvector".into(), node }));
+    let attempt = |start: usize| {
+        let (mut few, settings) =
+            (few.fork(), Settings::usual(1 + vectors.len(), stirred(options.seed(), start as u64)));
+        let centres = cluster(&mut few, &features, &[], weight, &settings)?.centres();
+        let squares = few.graph.dense(Dense::unbiased(DenseKind::Nearest, centres.clone()), &nodes)[1];
+        Ok((dot(&floats(&few.collect(&[squares])?[0])?, weights.values()), centres))
+    };
+    let attempts: Vec<(f64, _)> =
+        (0..options.count(&N_INIT).unwrap_or(1)).into_par_iter().map(attempt).collect::<Result<_>>()?;
+    Ok(attempts.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).map(|best| best.1).unwrap_or_default())
+}
+
 fn fit(training: &mut Training) -> Result<Fitted> {
     let (options, rows) = (training.options, training.dataset.rows());
     let count = options.count(&N_CLUSTERS).unwrap_or_default();
@@ -64,14 +91,9 @@ fn fit(training: &mut Training) -> Result<Fitted> {
     // The first eigenvector is constant.
     let vectors = eigenvectors(training, count - 1, TOLERANCE)?;
     let (sampled, weights) = sample(&vectors, SAMPLED_FOR_EACH * count.max(8), options.seed());
-    let columns = vectors.iter().map(|values| singles(sampled.iter().map(|&row| values[row])));
-    let (mut few, mut nodes) =
-        training.dataset.of_arrays(columns.chain([Arc::new(Float64Array::from(weights)) as _]).collect());
-    let weight = nodes.pop();
-    let features = Vec::from_iter(nodes.into_iter().map(|node| Feature { name: "eigenvector".into(), node }));
-    let settings = Settings::usual(count, options.seed()).with_starts(options.count(&N_INIT).unwrap_or(1));
-    let centres = cluster(&mut few, &features, &[], weight, &settings)?.centres();
-    let (mut all, nodes) = few.of_arrays(vectors.iter().map(|values| singles(values.iter().copied())).collect());
+    let centres = best_centres(training, &vectors, &sampled, weights)?;
+    let (mut all, nodes) =
+        training.dataset.of_arrays(vectors.par_iter().map(|values| singles(values.iter().copied())).collect());
     let nearest = all.graph.dense(Dense::unbiased(DenseKind::Nearest, centres), &nodes)[0];
     let (found, mut numbers, mut next) = (all.collect(&[nearest])?, vec![None; count], 0..);
     let number = |&cluster: &i32| *numbers[cluster as usize].get_or_insert_with(|| next.next().unwrap_or(NONE));

@@ -1,5 +1,6 @@
 //! Laplacian eigenmaps.
 
+use rayon::prelude::*;
 use warpframe_kernels::manifold::{Vectors, Weighting};
 
 use super::spectrum::Search;
@@ -47,10 +48,10 @@ pub(crate) fn eigenvectors(training: &mut Training, count: usize, tolerance: f64
     if !has_converged {
         training.warnings.push(format!("{}'s eigenvectors did not converge; raise n_neighbors", training.name));
     }
-    for values in &mut found {
+    found.par_iter_mut().for_each(|values| {
         if values.iter().fold(0.0f64, |most, &x| if x.abs() > most.abs() { x } else { most }) < 0.0 {
             values.iter_mut().for_each(|x| *x = -*x);
         }
-    }
+    });
     Ok(found)
 }
