@@ -156,9 +156,7 @@ impl Index {
         let (&Search { queries, each, .. }, module) = (search, self.module(gpu, source!("nearest.cu")));
         let count = queries.rows.len();
         let (rows, distances) = (Array::unfilled(gpu, count * each)?, Array::unfilled(gpu, count * each)?);
-        // Probes leave most parts with nothing to do.
-        let busy = if search.probing.is_some() { count.div_ceil(4) } else { count };
-        let (parts, bounds) = (self.parts(gpu, busy, 64 * each), Array::<u64>::filled(gpu, count, u8::MAX)?);
+        let (parts, bounds) = (self.parts(gpu, count, 64 * each), Array::<u64>::filled(gpu, count, u8::MAX)?);
         let heap_bytes = GROUP * each * if self.space.is_single { 8 } else { 16 };
         let warp_bytes = if heap_bytes <= MOST_SHARED_HEAP_BYTES { heap_bytes } else { 0 };
         let probing = search.probing.map_or([0; 5], |(probing, cells)| probing.words(cells));

@@ -116,7 +116,7 @@ impl Program {
     }
 
     /// Roughly how many nanoseconds a row takes on one core, in its trees and matrices.
-    fn model_nanoseconds(&self) -> usize {
+    pub fn model_nanoseconds(&self) -> usize {
         let cost = |node: &Node| match &node.op {
             Op::Dense(dense) => dense.rows.len() * node.args.len() / 32,
             Op::Forest(forest) => 5 * forest.trees(),

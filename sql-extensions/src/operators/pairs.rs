@@ -2,13 +2,10 @@
 
 use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt, stream};
 use warpframe_kernels::Device;
-use warpframe_kernels::column::Batch;
 use warpframe_models::Pairing;
 
 use super::{Batches, Flow, Input, Operator, Run};
-use crate::external;
 
 /// The most values in a batch of results, unless one row has more.
 const MOST_VALUES_ON_CPU: usize = 1 << 23;
@@ -45,14 +42,8 @@ impl Operator for Pairs {
             Device::Gpu(gpu) => MOST_VALUES_ON_GPU.min(gpu.memory_limit() / 8 / VALUE_BYTES),
         };
         let size = (most_values / self.0.width / self.0.each()).max(1);
-        let pieces = input.stream(&run, run.demand.streamed()).map_ok(move |batch| {
-            stream::iter((0..batch.rows).step_by(size)).map(move |first| Ok((batch.clone(), first)))
-        });
-        let cut = move |run: &Run, (batch, first): (Batch, usize)| {
-            let device = run.runtime.device.holding(&batch);
-            batch.ready_for(&device).and_then(|batch| batch.sliced_on(&device, first, size)).map_err(external)
-        };
-        let (pieces, watch) = (run.clone().map(pieces.try_flatten().boxed(), cut), run.watch.clone());
+        let (pieces, watch) =
+            (run.clone().in_pieces(input.stream(&run, run.demand.streamed()), size), run.watch.clone());
         run.row_wise(pieces, move |runtime, batch| self.0.run(runtime, &watch, &batch))
     }
 }

@@ -56,6 +56,21 @@ impl Run {
         outcomes.try_flatten().boxed()
     }
 
+    /// The same rows in batches of at most `size`, none of them empty.
+    pub(super) fn in_pieces(self: Arc<Self>, batches: Batches, size: usize) -> Batches {
+        let cut = move |run: &Run, (batch, first): (Batch, usize)| {
+            let device = run.runtime.device.holding(&batch);
+            batch.ready_for(&device).and_then(|batch| batch.sliced_on(&device, first, size)).map_err(external)
+        };
+        let pieces = move |batch: Batch| match batch.rows {
+            rows if (1..=size).contains(&rows) => stream::iter([Ok(batch)]).boxed(),
+            rows => self
+                .clone()
+                .map(stream::iter((0..rows).step_by(size)).map(move |first| Ok((batch.clone(), first))).boxed(), cut),
+        };
+        batches.map_ok(pieces).try_flatten().boxed()
+    }
+
     /// It waits only for the batches that are somewhere else.
     pub(super) fn made_ready(self: Arc<Self>, batches: Batches, device: Device) -> Batches {
         let ready = move |batch: Batch| {

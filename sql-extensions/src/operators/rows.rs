@@ -8,6 +8,10 @@ use warpframe_kernels::program::{Op, Program, Runtime};
 
 use super::{Batches, Flow, Input, Operator, Run};
 
+/// A cancellation is seen between batches, so a costly model takes smaller ones.
+const MOST_BATCH_NANOSECONDS: usize = 2_000_000_000;
+const LEAST_CUT_ROWS: usize = 1024;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Rows {
     condition: Option<Program>,
@@ -124,7 +128,12 @@ impl Operator for Rows {
     fn start(self: Arc<Self>, input: Input, run: Arc<Run>) -> Batches {
         // Rows that a filter will drop should never all be in memory.
         let demand = if self.filters() { run.demand.streamed() } else { run.demand };
-        let batches = input.stream(&run, demand);
+        let mut batches = input.stream(&run, demand);
+        if !run.runtime.device.is_gpu() && self.program.model_nanoseconds() > 0 {
+            let size = (MOST_BATCH_NANOSECONDS * rayon::current_num_threads() / self.program.model_nanoseconds())
+                .max(LEAST_CUT_ROWS);
+            batches = run.clone().in_pieces(batches, size);
+        }
         run.row_wise(batches, move |runtime, batch| self.apply(runtime, batch))
     }
 }
