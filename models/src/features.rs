@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::AsArray;
 use arrow::compute::{cast, kernels::length::length};
-use arrow::datatypes::{DataType, Int64Type};
+use arrow::datatypes::{DataType, Float64Type, Int64Type};
 use warpframe_kernels::dataset::Dataset;
 use warpframe_kernels::program::{Graph, NodeId, Op, Scale};
 use warpframe_kernels::sparse::{Sparse, sparse_type};
@@ -50,6 +50,12 @@ impl Feature {
 
 pub(crate) fn nodes(features: &[Feature]) -> Vec<NodeId> {
     features.iter().map(|feature| feature.node).collect()
+}
+
+/// The values of a numeric node without NULLs, on the host.
+pub(crate) fn numbers(dataset: &mut Dataset, node: NodeId) -> Result<Vec<f64>> {
+    let node = dataset.graph.cast(node, DataType::Float64);
+    Ok(dataset.collect(&[node])?[0].as_primitive::<Float64Type>().values().to_vec())
 }
 
 /// The same features as Float64.

@@ -25,6 +25,7 @@ mod search;
 mod shap;
 mod statistics;
 mod target;
+mod training;
 
 pub use apply::{Application, Applied, OutputColumn, PREDICT_OPTIONS};
 pub use columns::SPLIT_COLUMN;

@@ -156,7 +156,8 @@ fn duplicates_and_a_huge_radius_are_quick(db: &Db) {
         db.numbers(&format!("SELECT min(prediction), max(prediction) FROM DBSCAN({spread}, eps => 1e9)")),
         [0.0; 2]
     );
-    for call in ["UMAP(t, n_epochs => 5)", "TSNE((FROM t WHERE id < 100), perplexity => 5, max_iter => 250)"] {
+    let same = "SPECTRAL_EMBEDDING((SELECT b FROM t WHERE id < 600))";
+    for call in [same, "UMAP(t, n_epochs => 5)", "TSNE((FROM t WHERE id < 100), perplexity => 5, max_iter => 250)"] {
         assert!(db.numbers(&format!("FROM {call}")).iter().all(|x| x.is_finite()), "{call}");
     }
 }

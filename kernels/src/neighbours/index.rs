@@ -117,6 +117,20 @@ impl Packed {
 /// For each node, the least label of its points and the complement of the greatest. Both are [`NONE`] if it has none.
 pub(super) type Ranges = Array<[u32; 2]>;
 
+/// Each point's label, and those of the nodes.
+#[derive(Clone, Copy)]
+pub(super) struct Labels<'a> {
+    pub of_rows: &'a [u32],
+    pub ranges: &'a [[u32; 2]],
+}
+
+impl Labels<'_> {
+    #[inline(always)]
+    pub fn has_only(&self, node: usize, label: u32) -> bool {
+        self.ranges[node][0] == NONE || self.ranges[node] == [label, !label]
+    }
+}
+
 pub struct Index {
     pub(super) space: Space,
     pub(super) packed: Packed,

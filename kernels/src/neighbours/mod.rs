@@ -6,6 +6,7 @@
 
 mod cells;
 mod index;
+mod launch;
 mod lookup;
 mod matches;
 mod nearest;
@@ -13,6 +14,7 @@ mod order;
 mod points;
 mod reach;
 mod reference;
+mod spanning;
 mod sums;
 mod sweep;
 
@@ -27,8 +29,8 @@ pub use nearest::Neighbours;
 pub(crate) use order::in_boxes;
 pub use points::Points;
 pub(crate) use points::Space;
-pub use reach::Edge;
 pub use reference::Reference;
+pub use spanning::Edge;
 pub use sums::{Density, Shape};
 
 pub use crate::array::Place;

@@ -51,9 +51,8 @@ struct Nearest : Visitor {
 };
 
 // What a part has found bounds the search of the parts that start later.
-extern "C" __global__ void __launch_bounds__(SWEEP_THREADS, SWEEP_BLOCKS)
-    find_nearest(i64 size, Entry* heaps, i64 uses_shared, u64* bounds, i64 skips_own_row, const u32* query_cells,
-                 const u32* cells, const Range* cell_ranges, const u16* probed, i64 cell_count, Sweep job) {
+SWEEP find_nearest(i64 size, Entry* heaps, i64 uses_shared, u64* bounds, i64 skips_own_row, const u32* query_cells,
+                   const u32* cells, const Range* cell_ranges, const u16* probed, i64 cell_count, Sweep job) {
     extern __shared__ Entry shared[];
     if (job.part() >= job.parts) return;
     u32 row = job.row();

@@ -2,7 +2,8 @@
 
 use super::cells::Probing;
 use super::index::{Index, Packed};
-use super::sweep::{GROUP, Launch, Visitor};
+use super::launch::Launch;
+use super::sweep::{GROUP, Visitor};
 use super::{Metric, NONE, Points};
 use crate::array::{Array, Place, words};
 use crate::gpu::{Gpu, Grid, source};

@@ -1,16 +1,15 @@
-//! What can be reached from what: dense regions, and the tree that spans all points.
+//! What lies within a radius of each point: how many others, and the dense regions that they make.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use rayon::prelude::*;
 
-use super::index::Index;
-use super::sweep::Visitor;
+use super::index::{Index, Labels};
+use super::sweep::{FINISHED, Visitor};
 use super::{NONE, Neighbours, Points};
 use crate::Result;
 use crate::array::{Array, Place, words};
 use crate::gpu::{Grid, Source, source};
-use crate::sets::Sets;
 use crate::simd::with_real;
 
 const REACH: Source = source!("reach.cu");
@@ -19,14 +18,9 @@ const REACH: Source = source!("reach.cu");
 const MOST_LINKS: usize = 24;
 /// At first each point is a region, and a few links are enough to make those far fewer.
 const FIRST_LINKS: usize = 3;
-const FINISHED: f64 = f64::NEG_INFINITY;
 
 fn link_limits() -> impl Iterator<Item = usize> {
     [FIRST_LINKS].into_iter().chain(std::iter::repeat(MOST_LINKS))
-}
-
-fn has_only(range: [u32; 2], label: u32) -> bool {
-    range[0] == NONE || range == [label, !label]
 }
 
 /// Counts the points within a radius, up to `most`.
@@ -46,13 +40,6 @@ impl Visitor for Count<'_> {
     fn visit(&mut self, _: u32, _: f64) {
         *self.count += 1;
     }
-}
-
-/// Each point's label, and those of the nodes.
-#[derive(Clone, Copy)]
-struct Labels<'a> {
-    of_rows: &'a [u32],
-    ranges: &'a [[u32; 2]],
 }
 
 /// A forest in which each row's parent is an earlier row, or itself.
@@ -100,7 +87,7 @@ impl Visitor for Link<'_> {
 
     #[inline(always)]
     fn wants(&self, node: usize, _: f64) -> bool {
-        !has_only(self.labels.ranges[node], self.own) && !has_only(self.labels.ranges[node], self.last_joined)
+        !self.labels.has_only(node, self.own) && !self.labels.has_only(node, self.last_joined)
     }
 
     #[inline(always)]
@@ -136,56 +123,6 @@ impl Visitor for Border<'_> {
     fn visit(&mut self, row: u32, _: f64) {
         *self.least = self.labels.of_rows[row as usize].min(*self.least);
     }
-}
-
-/// Finds the lightest edge to a point with another label, unless that is heavier than one from elsewhere in the piece.
-struct Foreign<'a> {
-    own: u32,
-    core: f64,
-    cores: &'a [f64],
-    labels: &'a Labels<'a>,
-    row_ranges: &'a [[u32; 2]],
-    /// The bits of the piece's lightest edge so far.
-    lightest: &'a AtomicU64,
-    best: (f64, u32),
-    found: (&'a mut f64, &'a mut u32),
-}
-
-impl Visitor for Foreign<'_> {
-    #[inline(always)]
-    fn bound(&self) -> f64 {
-        let bound = f64::from_bits(self.lightest.load(Relaxed));
-        if self.core <= bound { bound } else { FINISHED }
-    }
-
-    #[inline(always)]
-    fn wants(&self, node: usize, distance: f64) -> bool {
-        !has_only(self.labels.ranges[node], self.own) && (distance.max(self.core), self.row_ranges[node][0]) < self.best
-    }
-
-    #[inline(always)]
-    fn visit(&mut self, row: u32, distance: f64) {
-        if self.labels.of_rows[row as usize] != self.own {
-            let edge = (distance.max(self.core).max(self.cores[row as usize]), row);
-            if edge < self.best {
-                self.best = edge;
-                self.lightest.fetch_min(edge.0.to_bits(), Relaxed);
-            }
-        }
-    }
-
-    fn finish(&mut self) {
-        (*self.found.0, *self.found.1) = self.best;
-    }
-}
-
-/// Edges are ordered by their fields, so there is only one least spanning tree.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub struct Edge {
-    /// A reduced distance.
-    pub weight: f64,
-    /// The earlier one first.
-    pub rows: [u32; 2],
 }
 
 impl Index {
@@ -271,65 +208,5 @@ impl Index {
             )?;
             is_open.iter_mut().zip(left).for_each(|(is_open, left)| *is_open &= left == 0);
         }
-    }
-
-    /// The least spanning tree, lightest edge first, by Borůvka's rounds. An edge weighs at least its ends' `cores`.
-    pub fn spanning_tree(&self, place: &Place, cores: &[f64]) -> Result<Vec<Edge>> {
-        let (count, cores) = (self.count(), Array::copied(place, cores)?);
-        let mut edges = Vec::with_capacity(count);
-        let (mut labels, mut piece_count) = (Vec::from_iter(0..count as u32), count);
-        while piece_count > 1 {
-            let (weights, others) = self.edges_out(place, &cores, &labels, piece_count)?;
-            let mut lightest = vec![Edge { weight: f64::INFINITY, rows: [NONE; 2] }; piece_count];
-            for (row, ((weight, other), &label)) in (0u32..).zip(weights.into_iter().zip(others).zip(&labels)) {
-                let edge = Edge { weight, rows: [row.min(other), row.max(other)] };
-                if other != NONE && edge < lightest[label as usize] {
-                    lightest[label as usize] = edge;
-                }
-            }
-            let mut merged = Sets::new(piece_count);
-            let ends = |edge: &Edge| edge.rows.map(|row| labels[row as usize]);
-            edges.extend(lightest.into_iter().filter(|edge| merged.join(ends(edge)).is_some()));
-            let numbers;
-            (numbers, piece_count) = merged.numbers();
-            labels.iter_mut().for_each(|label| *label = numbers[*label as usize]);
-        }
-        edges.par_sort_unstable_by_key(|edge| (edge.weight.to_bits(), edge.rows));
-        Ok(edges)
-    }
-
-    /// An edge for some of each piece's points, its lightest among them, as the weight and the other end.
-    fn edges_out(
-        &self,
-        place: &Place,
-        cores: &Array<f64>,
-        labels: &[u32],
-        pieces: usize,
-    ) -> Result<(Vec<f64>, Vec<u32>)> {
-        let (count, of_rows) = (self.count(), Array::copied(place, labels)?);
-        let ranges = self.ranges(place, Some(&of_rows))?;
-        let Some(gpu) = place.gpu() else {
-            let (mut weights, mut others) = (vec![0.0; count], vec![NONE; count]);
-            let lightest = Vec::from_iter((0..pieces).map(|_| AtomicU64::new(f64::INFINITY.to_bits())));
-            let (labels, cores) = (&Labels { of_rows: labels, ranges: ranges.host() }, cores.host());
-            let rows = weights.iter_mut().zip(&mut others).zip(labels.of_rows.iter().zip(cores));
-            let visitors = rows.map(|(found, (&own, &core))| Foreign {
-                own,
-                core,
-                cores,
-                labels,
-                row_ranges: self.row_ranges.host(),
-                lightest: &lightest[own as usize],
-                best: (f64::INFINITY, NONE),
-                found,
-            });
-            return self.sweep(place, &self.packed, visitors).map(|()| (weights, others));
-        };
-        let (weights, others) = (Array::unfilled(gpu, count)?, Array::unfilled(gpu, count)?);
-        let lightest = Array::<u64>::filled(gpu, pieces, u8::MAX)?;
-        let arguments = words![cores, of_rows, ranges, lightest, weights, others];
-        // SAFETY: the arrays have a place for each row, node or piece.
-        unsafe { self.launch_own(place, (&self.module(gpu, REACH), c"find_foreign"), &arguments)? };
-        Ok((weights.into_vec(place)?, others.into_vec(place)?))
     }
 }

@@ -26,9 +26,8 @@ struct Shares : Visitor {
     INLINE void visit(u32 row, Real reduced) { sum += share(reduced) * (weights ? weights[row] : 1); }
 };
 
-extern "C" __global__ void __launch_bounds__(SWEEP_THREADS, SWEEP_BLOCKS)
-    add_shares(i64 shape, f64 bandwidth, const f64* nearest_distances, f64 depth, const f64* weights, i64 has_weights,
-               f64* terms, Sweep job) {
+SWEEP add_shares(i64 shape, f64 bandwidth, const f64* nearest_distances, f64 depth, const f64* weights, i64 has_weights,
+                 f64* terms, Sweep job) {
     f64 least = nearest_distances[job.row()], nearest = exponent(shape, bandwidth, least);
     f64 reach = bandwidth * (shape == GAUSSIAN      ? sqrt(2 * (nearest + depth))
                              : shape == EXPONENTIAL ? nearest + depth
@@ -65,8 +64,7 @@ struct Silhouette : Visitor {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(SWEEP_THREADS, SWEEP_BLOCKS)
-    find_silhouettes(const u32* labels, f64* found, Sweep job) {
+SWEEP find_silhouettes(const u32* labels, f64* found, Sweep job) {
     Silhouette visitor = {{infinity<Real>()}, labels, labels[job.row()], NONE, 0, 0, 0, infinity<f64>()};
     sweep(job, visitor);
     visitor.end_cluster();

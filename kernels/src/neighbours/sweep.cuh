@@ -42,6 +42,12 @@ struct Sweep {
     INLINE u32 row() const { return __ldg(queries.rows + min(group() * WARP + lane_id(), u32(queries.count - 1))); }
 };
 
+// Declares a kernel that sweeps.
+#define SWEEP extern "C" __global__ void __launch_bounds__(SWEEP_THREADS, SWEEP_BLOCKS)
+
+// The bound of a visitor that needs to see no more.
+INLINE Real finished() { return -infinity<Real>(); }
+
 // What a kernel's visitor has unless it says otherwise; see `Visitor` in sweep.rs.
 struct Visitor {
     enum { IS_ORDERED = false };

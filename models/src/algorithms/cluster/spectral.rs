@@ -12,10 +12,9 @@ use warpframe_kernels::program::{Dense, DenseKind, stirred};
 
 use super::kmeans::{N_CLUSTERS, Settings, cluster};
 use super::linkage::labelled;
-use super::space::floats;
 use crate::algorithms::manifold::{AFFINITY, GRAPH_NEIGHBORS, eigenvectors};
 use crate::algorithms::neighbours::METRIC;
-use crate::features::Feature;
+use crate::features::{Feature, numbers};
 use crate::linalg::dot;
 use crate::options::{CATEGORICAL_FEATURES, COLUMNS, EXCLUDE, Kind, OptionSpec, SEED};
 use crate::registry::{Algorithm, Fitted, Inputs, Task, Training};
@@ -73,7 +72,7 @@ fn best_centres(
             (few.fork(), Settings::usual(1 + vectors.len(), stirred(options.seed(), start as u64)));
         let centres = cluster(&mut few, &features, &[], weight, &settings)?.centres();
         let squares = few.graph.dense(Dense::unbiased(DenseKind::Nearest, centres.clone()), &nodes)[1];
-        Ok((dot(&floats(&few.collect(&[squares])?[0])?, weights.values()), centres))
+        Ok((dot(&numbers(&mut few, squares)?, weights.values()), centres))
     };
     let attempts: Vec<(f64, _)> =
         (0..options.count(&N_INIT).unwrap_or(1)).into_par_iter().map(attempt).collect::<Result<_>>()?;
@@ -95,7 +94,7 @@ fn fit(training: &mut Training) -> Result<Fitted> {
     let (mut all, nodes) =
         training.dataset.of_arrays(vectors.par_iter().map(|values| singles(values.iter().copied())).collect());
     let nearest = all.graph.dense(Dense::unbiased(DenseKind::Nearest, centres), &nodes)[0];
-    let (found, mut numbers, mut next) = (all.collect(&[nearest])?, vec![None; count], 0..);
-    let number = |&cluster: &i32| *numbers[cluster as usize].get_or_insert_with(|| next.next().unwrap_or(NONE));
+    let (found, mut names, mut next) = (all.collect(&[nearest])?, vec![None; count], 0..);
+    let number = |&cluster: &i32| *names[cluster as usize].get_or_insert_with(|| next.next().unwrap_or(NONE));
     Ok(labelled(training, found[0].as_primitive::<Int32Type>().values().iter().map(number)))
 }

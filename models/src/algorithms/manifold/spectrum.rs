@@ -29,7 +29,7 @@ pub(super) struct Search {
 
 /// The best that the span of some vectors has, but for the constant one, from the greatest eigenvalue down.
 struct Estimates {
-    /// The constant vector's come first.
+    /// The constant vector's come first. They undo what the filter has raised it by.
     factors: Vec<Vec<f64>>,
     values: Vec<f64>,
     residuals: Vec<f64>,
@@ -62,7 +62,7 @@ fn estimate(
         [-constant].into_iter().chain(found.col(j).iter().copied()).collect()
     };
     Ok(Estimates {
-        factors: [vec![1.0]].into_iter().chain((0..rank).map(factors_of)).collect(),
+        factors: [vec![own[0][0].sqrt().recip()]].into_iter().chain((0..rank).map(factors_of)).collect(),
         residuals: (0..rank).map(|j| (squares[(j, j)] - values[j] * values[j]).max(0.0).sqrt()).collect(),
         values,
     })

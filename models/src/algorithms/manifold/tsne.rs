@@ -1,13 +1,11 @@
 //! t-SNE.
 
-use arrow::array::AsArray;
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, Float64Type};
 use warpframe_kernels::manifold::{Tsne, TsneStep, Weighting};
 use warpframe_kernels::program::{Dense, DenseKind};
 
 use super::{NEIGHBOUR_BYTES, columns, components, graph, mean_and_deviation, n_components, names, noise};
 use crate::algorithms::neighbours::{Cloud, METRIC};
+use crate::features::numbers;
 use crate::linalg::leading_eigen;
 use crate::options::{COLUMNS, EXCLUDE, Kind, OptionSpec, SEED};
 use crate::registry::{Algorithm, Fitted, Inputs, Task, Training};
@@ -73,8 +71,7 @@ fn principal_components(training: &mut Training, count: usize) -> Result<Vec<Vec
     let rows = axes.col_iter().map(|axis| axis.iter().copied().collect()).collect();
     let features = centred(dataset, training.features, &spread.means);
     let scores = dataset.graph.dense(Dense::unbiased(DenseKind::Linear, rows), &features);
-    let floats = |column| Ok(cast(column, &DataType::Float64)?.as_primitive::<Float64Type>().values().to_vec());
-    dataset.collect(&scores)?.iter().map(|column| floats(column)).collect()
+    scores.into_iter().map(|score| numbers(dataset, score)).collect()
 }
 
 fn start(training: &mut Training) -> Result<Vec<Vec<f64>>> {

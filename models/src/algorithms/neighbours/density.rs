@@ -4,12 +4,12 @@ use std::f64::consts::{FRAC_PI_2, LN_2, PI};
 
 use warpframe_kernels::neighbours::{Answer, Density, Metric, Shape};
 
-use super::search::numbers;
 use super::{Cloud, METRIC, metric};
-use crate::Result;
+use crate::features::numbers;
 use crate::model::Parameter;
 use crate::options::{CATEGORICAL_FEATURES, COLUMNS, EXCLUDE, Kind, OptionSpec};
 use crate::registry::{Algorithm, Fitted, Inputs, Task, Training};
+use crate::{Result, refuse};
 
 /// All the shares that are left out come to less than this of the sum.
 const NEGLIGIBLE: f64 = 1e-13;
@@ -77,8 +77,11 @@ fn fit(training: &mut Training) -> Result<Fitted> {
     let by_rule =
         (rows * if options.is(&BANDWIDTH, "scott") { 1.0 } else { (width + 2.0) / 4.0 }).powf(-1.0 / (width + 4.0));
     let (bandwidth, metric) = (options.number(&BANDWIDTH).unwrap_or(by_rule), metric(training));
+    if !(1e-100..=1e100).contains(&bandwidth) {
+        refuse!("kernel_density's bandwidth must be from 1e-100 to 1e100; rescale the features");
+    }
     let cloud = Cloud::of_features(training, training.features, metric, 0)?;
-    let weights = training.weight.map_or(Ok(Vec::new()), |weight| numbers(training, weight))?;
+    let weights = training.weight.map_or(Ok(Vec::new()), |weight| numbers(training.dataset, weight))?;
     let (total, lightest) = match weights.iter().copied().reduce(f64::min) {
         Some(lightest) => (weights.iter().sum(), lightest),
         None => (rows, 1.0),

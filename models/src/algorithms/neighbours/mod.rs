@@ -79,7 +79,9 @@ impl Cloud {
 
     pub fn cells(&self, training: &Training, is_approximate: bool) -> Result<Option<Cells>> {
         let (options, rows) = (training.options, self.points.count());
-        if !is_approximate {
+        if !is_approximate && (options.is_given(&N_LISTS) || options.is_given(&N_PROBES)) {
+            refuse!("n_lists and n_probes are for algorithm => 'ivf'");
+        } else if !is_approximate {
             return Ok(None);
         } else if self.points.metric() == Metric::InnerProduct {
             refuse!("algorithm => 'ivf' cannot search by inner product; use 'cosine', or the exact search");

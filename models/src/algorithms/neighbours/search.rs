@@ -1,11 +1,10 @@
 //! Models that hold their training rows, and answer from the nearest.
 
-use arrow::array::AsArray;
-use arrow::datatypes::{DataType::Float64, Float64Type};
 use warpframe_kernels::neighbours::{Answer, Cells, Directory, Reference};
 use warpframe_kernels::program::{Dense, DenseKind, NodeId};
 
 use super::{Cloud, METRIC, N_LISTS, N_PROBES};
+use crate::features::numbers;
 use crate::linalg::identity;
 use crate::model::Parameter;
 use crate::names::numbered;
@@ -71,19 +70,9 @@ pub(crate) const K_NEIGHBORS_REGRESSOR: Algorithm = Algorithm {
 };
 
 fn gather(training: &mut Training) -> Result<(Cloud, Option<Cells>, Vec<Parameter>)> {
-    let is_approximate = training.options.is(&ALGORITHM, "ivf");
-    if !is_approximate && [N_LISTS, N_PROBES].iter().any(|option| training.options.is_given(option)) {
-        refuse!("n_lists and n_probes are for algorithm => 'ivf'");
-    }
     let cloud = Cloud::of(training, 0)?;
-    let cells = cloud.cells(training, is_approximate)?;
+    let cells = cloud.cells(training, training.options.is(&ALGORITHM, "ivf"))?;
     Ok((cloud, cells, vec![Parameter::scalar("n_samples_fit", training.dataset.rows() as f64)]))
-}
-
-/// A node's values, none of them NULL, as Float64s on the host.
-pub(super) fn numbers(training: &mut Training, node: NodeId) -> Result<Vec<f64>> {
-    let node = training.dataset.graph.cast(node, Float64);
-    Ok(training.dataset.collect(&[node])?[0].as_primitive::<Float64Type>().values().to_vec())
 }
 
 fn fit(training: &mut Training, target: NodeId, answer: impl Fn(bool) -> Answer) -> Result<Fitted> {
@@ -92,7 +81,7 @@ fn fit(training: &mut Training, target: NodeId, answer: impl Fn(bool) -> Answer)
         refuse!("weights => 'distance' needs a distance, which 'inner_product' is not");
     }
     let count = training.at_most_rows("n_neighbors", training.options.count(&N_NEIGHBORS).unwrap_or(1));
-    let ((cloud, cells, parameters), table) = (gather(training)?, numbers(training, target)?);
+    let ((cloud, cells, parameters), table) = (gather(training)?, numbers(training.dataset, target)?);
     Ok(Fitted::new(cloud.into_lookup(training, cells, count, (answer(by_distance), table))?, parameters))
 }
 
