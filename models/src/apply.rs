@@ -211,6 +211,7 @@ impl<'a> Binding<'a> {
                     .map(|(component, &node)| (format!("probability_{component}"), node));
                 (outputs[0], each.chain([("score".into(), outputs[1])]).collect())
             }
+            Head::Density => (outputs[0], outputs[1..].iter().map(|&node| ("mahalanobis".into(), node)).collect()),
             Head::Membership => (outputs[0], vec![("probability".into(), outputs[1])]),
             Head::Detector => (outputs[0], vec![("score".into(), outputs[1])]),
             Head::Parametric { parameters, .. } => {

@@ -100,7 +100,7 @@ impl Model {
             (Head::Transformer { names, .. }, _) => names.len() == outputs.len(),
             (Head::Clusterer | Head::Detector | Head::Membership, [Int32, Float64])
             | (Head::Regressor { .. }, [Float64, Float64])
-            | (Head::Density, [Float64]) => true,
+            | (Head::Density, [Float64] | [Float64, Float64]) => true,
             (Head::Search { directory, neighbours }, _) => *neighbours > 0 && directory.takes(&types),
             (Head::Parametric { parameters, family, .. }, _) => {
                 types.iter().all(|&data_type| *data_type == Float64)

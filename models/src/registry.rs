@@ -7,7 +7,9 @@ use std::sync::Arc;
 use arrow::datatypes::DataType;
 use warpframe_kernels::program::Program;
 
-use crate::algorithms::{bayes, cluster, decomposition, linear, manifold, neighbours, preprocessing, trees};
+use crate::algorithms::{
+    bayes, cluster, covariance, decomposition, linear, manifold, neighbours, preprocessing, trees,
+};
 use crate::columns::in_floats;
 use crate::names::{Name, suggestion};
 use crate::options::{CATEGORICAL_FEATURES, OptionSpec, Options, Value};
@@ -45,10 +47,13 @@ pub static ALGORITHMS: &[&Algorithm] = &[
     &neighbours::K_NEIGHBORS_CLASSIFIER,
     &neighbours::K_NEIGHBORS_REGRESSOR,
     &neighbours::KERNEL_DENSITY,
+    &covariance::EMPIRICAL_COVARIANCE,
+    &covariance::LEDOIT_WOLF,
     &linear::LINEAR_REGRESSION,
     &linear::RIDGE,
     &linear::LASSO,
     &linear::ELASTIC_NET,
+    &linear::LARS,
     &linear::POISSON_REGRESSOR,
     &linear::GAMMA_REGRESSOR,
     &linear::TWEEDIE_REGRESSOR,
@@ -130,7 +135,7 @@ pub enum Task {
     Mixture,
     /// The Int32 cluster or -1, and the Float64 strength of the membership.
     Membership,
-    /// The Float64 logarithm of the density.
+    /// The Float64 logarithm of the density; and for a normal one, the squared Mahalanobis distance.
     Density,
     /// The features, by which its rows are searched.
     Search,

@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import catalog
 import neighbours
 import numpy as np
 import pyarrow.parquet as pq
@@ -218,6 +219,7 @@ def main() -> None:
         *toolkit.ALL,
         distributions,
         *neighbours.ALL,
+        *catalog.ALL,
     ):
         add_cases()
     (HERE / "expected.json").write_text("[\n" + ",\n".join(map(json.dumps, cases)) + "\n]\n")

@@ -2,6 +2,7 @@
 
 pub(crate) mod bayes;
 pub(crate) mod cluster;
+pub(crate) mod covariance;
 pub(crate) mod decomposition;
 pub(crate) mod linear;
 pub(crate) mod manifold;

@@ -8,11 +8,10 @@ use super::lbfgs::{Corner, Search};
 use super::regressors::squared_errors;
 use super::{ALPHA, FIT_INTERCEPT, MAX_ITER, Solution, TOL, max_iter, normal_equations};
 use crate::Result;
-use crate::features::widened;
 use crate::linalg::dot;
 use crate::options::{CATEGORICAL_FEATURES, Kind, OptionSpec, SEED};
 use crate::registry::{Algorithm, Fitted, Inputs, Task, Training};
-use crate::statistics::{MOST_COVARIANCE_FEATURES, Spread};
+use crate::statistics::MOST_COVARIANCE_FEATURES;
 
 /// With a penalty, more features than this are solved sooner by iterating over the rows.
 const MOST_PENALIZED_FEATURES: usize = 2048;
@@ -94,16 +93,10 @@ pub(super) fn fit(training: &mut Training, penalty: Penalty) -> Result<Fitted> {
 
 fn by_products(training: &mut Training, penalty: Penalty) -> Result<Solution> {
     let (width, options) = (training.features.len(), training.options);
-    let (columns, is_centred) = (
-        [widened(&mut training.dataset.graph, training.features), vec![training.number()?.clone()]].concat(),
-        options.flag(&FIT_INTERCEPT),
-    );
-    let spread = Spread::measure(training.dataset, &columns, training.weight)?;
-    let (mut products, l2) = (spread.products(width + 1, is_centred), penalty.l2_for(spread.scatter.weight));
+    let (columns, spread, mut solution) = Solution::without_coefficients(training)?;
+    let (mut products, l2) =
+        (spread.products(width + 1, options.flag(&FIT_INTERCEPT)), penalty.l2_for(spread.scatter.weight));
     (0..width).for_each(|feature| products[(feature, feature)] += l2);
-    let bias = vec![if is_centred { spread.mean(width) } else { 0.0 }];
-    let mut solution =
-        Solution { rows: Vec::new(), bias, means: spread.means[..width].to_vec(), iterations: None, converged: true };
     if penalty.l1 == 0.0 && !options.flag(&POSITIVE) {
         solution.rows.push(normal_equations::solve(training, &columns, &solution.means, &products, l2)?);
         return Ok(solution);

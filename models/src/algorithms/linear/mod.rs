@@ -3,22 +3,25 @@
 mod classifiers;
 mod coordinates;
 mod descent;
+mod lars;
 mod lbfgs;
 mod least_squares;
 mod normal_equations;
 mod regressors;
 
 pub(crate) use classifiers::{LINEAR_SVC, LOGISTIC_REGRESSION};
+pub(crate) use lars::LARS;
 pub(crate) use least_squares::{ELASTIC_NET, LASSO, LINEAR_REGRESSION, RIDGE};
 pub(crate) use regressors::{GAMMA_REGRESSOR, LINEAR_SVR, POISSON_REGRESSOR, TWEEDIE_REGRESSOR};
 use warpframe_kernels::program::{Dense, DenseKind};
 
+use crate::Result;
 use crate::design::Design;
-use crate::features::widened;
+use crate::features::{Feature, widened};
 use crate::model::Parameter;
 use crate::options::{Kind, OptionSpec};
 use crate::registry::{Fitted, Training};
-use crate::statistics::terms;
+use crate::statistics::{Spread, terms};
 
 /// The width over which the corner of a hinge or of an absolute error is rounded, in units of the target.
 const CORNER_ROUNDING: f64 = 1e-3;
@@ -47,6 +50,16 @@ struct Solution {
 }
 
 impl Solution {
+    /// For least squares: the features as Float64 and then the target, their spread, and the part of a solution that follows from it.
+    fn without_coefficients(training: &mut Training) -> Result<(Vec<Feature>, Spread, Solution)> {
+        let columns =
+            [widened(&mut training.dataset.graph, training.features), vec![training.number()?.clone()]].concat();
+        let (spread, width) = (Spread::measure(training.dataset, &columns, training.weight)?, training.features.len());
+        let bias = vec![if training.options.flag(&FIT_INTERCEPT) { spread.mean(width) } else { 0.0 }];
+        let means = spread.means[..width].to_vec();
+        Ok((columns, spread, Solution { rows: Vec::new(), bias, means, iterations: None, converged: true }))
+    }
+
     /// For a single margin of two classes, `positive` is the one that it speaks for.
     fn fitted(self, training: &mut Training, kind: DenseKind, positive: Option<usize>) -> Fitted {
         let (Solution { mut rows, mut bias, means, iterations, converged }, is_centred) =
