@@ -275,7 +275,8 @@ fn the_devices_agree() {
             db.table("t", sample(rows, width, classes));
         }
         let source = if wide { "(SELECT * REPLACE (x0::DOUBLE AS x0) FROM t)" } else { "t" };
-        for algorithm in ALGORITHMS {
+        // neighbours.rs has the shapes that matter to searches, which take the square of the rows.
+        for algorithm in ALGORITHMS.iter().filter(|algorithm| rows < 700 || !holds_rows(algorithm)) {
             let weighted = width % 3 == 2;
             let what = format!("{}, {rows} x {width}", algorithm.name());
             let fit = |db: &Db| {
